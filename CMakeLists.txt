@@ -1,0 +1,118 @@
+cmake_minimum_required(VERSION 3.21)
+
+file(STRINGS include/warpmill.h version_lines REGEX "^#define WM_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version "${version_lines}")
+list(JOIN version . version)
+project(warpmill VERSION ${version} LANGUAGES C)
+
+option(WARPMILL_PYTHON "Build the Python extension" ${SKBUILD})
+option(WARPMILL_TESTS "Build the C tests and the example" OFF)
+option(WARPMILL_SEARCH_TOOLKIT "Take headers from a CUDA toolkit if no wheel has them" ON)
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Only explicit fmaf may fuse, so that every compiler gives the same bits.
+add_compile_options(-Wall -Wextra -Wshadow -Wconversion -ffp-contract=off)
+
+include(GNUInstallDirs)
+if(WARPMILL_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+else()
+  find_package(Python COMPONENTS Interpreter)
+endif()
+include(cmake/FindWheels.cmake)
+
+# NVRTC is opened at run time. Binaries look for it where it was found while they are in the build folder, and beside
+# the package once in a wheel.
+get_filename_component(CMAKE_BUILD_RPATH "${WARPMILL_NVRTC_INCLUDE}/../lib" ABSOLUTE)
+if(SKBUILD)
+  set(CMAKE_INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/cuda_nvrtc/lib")
+endif()
+
+# ---- The library ----
+
+file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/*.h kernels/*.cu)
+add_custom_command(
+  OUTPUT kernel_files.c
+  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}/kernels" -DOUTPUT=kernel_files.c -P "${PROJECT_SOURCE_DIR}/cmake/embed.cmake"
+  DEPENDS ${kernel_files} cmake/embed.cmake
+  VERBATIM)
+
+add_library(warpmill_internals INTERFACE)
+target_include_directories(warpmill_internals INTERFACE include src kernels)
+target_include_directories(warpmill_internals SYSTEM INTERFACE "${WARPMILL_CUDA_INCLUDE}" "${WARPMILL_NVRTC_INCLUDE}")
+target_compile_definitions(warpmill_internals INTERFACE _GNU_SOURCE)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
+add_library(warpmill_objects OBJECT ${sources} kernel_files.c)
+target_link_libraries(warpmill_objects PRIVATE warpmill_internals)
+
+add_library(warpmill SHARED $<TARGET_OBJECTS:warpmill_objects>)
+add_library(warpmill_static STATIC $<TARGET_OBJECTS:warpmill_objects>)
+foreach(library warpmill warpmill_static)
+  target_include_directories(${library} PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+                                               "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+  target_link_libraries(${library} PRIVATE pthread ${CMAKE_DL_LIBS} m)
+  add_library(warpmill::${library} ALIAS ${library})
+endforeach()
+# The ABI only grows, so the soname never changes.
+set_target_properties(warpmill PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+set_target_properties(warpmill_static PROPERTIES OUTPUT_NAME warpmill)
+
+# ---- What is built on it ----
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+add_executable(warpmill_cli ${cli_sources})
+target_link_libraries(warpmill_cli PRIVATE warpmill_static warpmill_internals)
+set_target_properties(warpmill_cli PROPERTIES OUTPUT_NAME warpmill)
+
+if(WARPMILL_PYTHON)
+  file(GLOB binding_sources CONFIGURE_DEPENDS python/binding/*.c)
+  Python_add_library(_core MODULE ${binding_sources})
+  target_compile_definitions(_core PRIVATE Py_LIMITED_API=0x030A0000)
+  target_include_directories(_core SYSTEM PRIVATE "${WARPMILL_DLPACK_INCLUDE}")
+  target_link_libraries(_core PRIVATE warpmill_static)
+  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+  set_target_properties(_core PROPERTIES SUFFIX .abi3.so)
+endif()
+
+if(WARPMILL_PYTHON AND NOT SKBUILD)
+  # Makes python/ importable in place.
+  add_custom_target(package_in_place ALL
+    COMMAND "${CMAKE_COMMAND}" -E copy_if_different $<TARGET_FILE:_core> "${PROJECT_SOURCE_DIR}/python/warpmill/"
+    COMMAND "${CMAKE_COMMAND}" -E copy_if_different $<TARGET_FILE:warpmill_cli> "${PROJECT_SOURCE_DIR}/python/warpmill/warpmill-cli"
+    VERBATIM)
+endif()
+
+if(WARPMILL_TESTS)
+  enable_testing()
+  add_subdirectory(tests/c)
+  add_executable(example_grouped_gemm examples/grouped_gemm.c)
+  target_link_libraries(example_grouped_gemm PRIVATE warpmill::warpmill)
+  add_test(NAME example COMMAND example_grouped_gemm)
+endif()
+
+# ---- Installing ----
+
+if(SKBUILD)
+  install(TARGETS _core DESTINATION warpmill)
+  set_target_properties(warpmill_cli PROPERTIES OUTPUT_NAME warpmill-cli)
+  install(TARGETS warpmill_cli DESTINATION warpmill)
+  return()
+endif()
+
+include(CMakePackageConfigHelpers)
+install(TARGETS warpmill warpmill_static EXPORT warpmill)
+install(TARGETS warpmill_cli)
+install(FILES include/warpmill.h TYPE INCLUDE)
+install(EXPORT warpmill NAMESPACE warpmill:: FILE warpmillConfig.cmake DESTINATION "${CMAKE_INSTALL_LIBDIR}/cmake/warpmill")
+write_basic_package_version_file(warpmillConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES "${PROJECT_BINARY_DIR}/warpmillConfigVersion.cmake" DESTINATION "${CMAKE_INSTALL_LIBDIR}/cmake/warpmill")
+file(RELATIVE_PATH pc_to_prefix "/prefix/${CMAKE_INSTALL_LIBDIR}/pkgconfig" /prefix)
+configure_file(cmake/warpmill.pc.in warpmill.pc @ONLY)
+install(FILES "${PROJECT_BINARY_DIR}/warpmill.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")

@@ -1,0 +1,44 @@
+/* The shipped cost model with its weights as an argument, for fit_cost.py. */
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "plan/sm90_cost.h"
+#include "shared/numbers.h"
+
+typedef struct {
+    wm_problem problem;
+    wm_device device;
+    wm_plan plan;
+} timed_plan;
+
+static timed_plan *plans;
+static size_t count, capacity;
+
+/* `sizes` has the layout, m, n, k, groups, expected_m, whether a is BF16, and the card's GB/s. False if the plan
+ * is not a candidate. */
+WM_API bool add_plan(const int32_t *sizes, const char *name) {
+    timed_plan p = {.problem = {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], 0, sizes[6] ? TYPE_BF16 : TYPE_E4M3,
+                                TYPE_E4M3, TYPE_BF16, .d_fits_tma = true}};
+    wm_config config;
+    p.problem.group_rows = wm_guess_group_rows(&p.problem, sizes[5]);
+    if (wm_device_preset("sm_90a", &p.device) || wm_parse_config(name, &config) ||
+        wm_plan_config(&p.problem, &p.device, &config, &p.plan))
+        return false;
+    p.device.memory_gb_per_s = sizes[7];
+    if (count == capacity) {
+        timed_plan *grown = realloc(plans, (capacity = 2 * capacity + 1024) * sizeof *plans);
+        if (!grown)
+            abort();
+        plans = grown;
+    }
+    plans[count++] = p;
+    return true;
+}
+
+WM_API void estimate_all(const wm_cost_weights *weights, double *microseconds) {
+    for (size_t i = 0; i < count; i++) {
+        wm_plan plan = plans[i].plan;
+        wm_sm90_estimate(&plans[i].problem, &plans[i].device, weights, &plan);
+        microseconds[i] = plan.estimated_us;
+    }
+}

@@ -1,0 +1,97 @@
+"""Times candidate plans on shapes from real models, for fit_cost.py.  Usage: sweep.py OUT.jsonl.gz [--seed S]"""
+
+import argparse
+import dataclasses
+import gzip
+import json
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from problems import Problem, Shape
+from timing import race
+
+# N x K of the linear layers of DeepSeek-V3 and V4, Kimi K2, GLM, Qwen3 and MiniMax, some split over 4 or 8 GPUs.
+LINEAR = [
+    (2112, 7168), (576, 7168), (24576, 1536), (3072, 1536), (32768, 512), (4096, 512), (7168, 16384), (7168, 2048),
+    (4608, 7168), (7168, 2304), (4096, 7168), (512, 7168), (7168, 256), (12288, 1536), (16384, 512), (7168, 8192),
+    (1024, 4096), (512, 4096), (32768, 1024), (4096, 8192), (1536, 7168), (2624, 6144), (16384, 2048), (6144, 4096),
+    (9216, 4096), (1152, 4096), (4096, 1024), (10240, 5120), (5120, 8192), (12800, 5120), (5120, 3200), (8192, 3072),
+    (3072, 6144), (4096, 10944), (2048, 2048), (1280, 5120),
+]  # fmt: skip
+ROWS = [
+    1,
+    4,
+    8,
+    13,
+    16,
+    24,
+    32,
+    48,
+    64,
+    80,
+    96,
+    128,
+    160,
+    192,
+    256,
+    320,
+    384,
+    512,
+    700,
+    1024,
+    1536,
+    2048,
+    3000,
+    4096,
+    8192,
+]
+# Hidden size, intermediate size and local experts of their MoE layers.
+EXPERTS = [
+    (7168, 2048, 32), (7168, 2048, 8), (7168, 256, 256), (4096, 2048, 32), (7168, 3072, 12), (2048, 768, 128),
+    (2048, 768, 16), (4096, 1536, 16), (4096, 384, 128), (2048, 512, 64), (5120, 1536, 20), (6144, 2048, 8),
+    (3072, 1536, 32), (6144, 3072, 4),
+]  # fmt: skip
+GROUP_ROWS = [2, 6, 12, 20, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096]
+
+
+def shapes(seed):
+    draw = random.Random(seed)
+    for n, k in LINEAR:
+        yield from (Shape("dense", draw.choice(ROWS[start : start + 3]), n, k) for start in range(0, len(ROWS) - 1, 3))
+    for n, k in draw.sample(LINEAR, 20):
+        yield Shape("dense", draw.choice(ROWS[:5]), n, k, bf16=True)
+    for hidden, inner, groups in EXPERTS:
+        for n, k in (2 * inner, hidden), (hidden, inner):
+            for m in draw.sample([m for m in GROUP_ROWS if m * groups <= 2**15], 7):
+                layout = draw.choice(["ids", "ids", "offsets", "counts", "counts"])
+                spread = 0.3 if layout == "counts" or m > 512 else 1.0
+                yield Shape(layout, m, n, k, groups, spread, capacity=max(256, 2 * m) * (layout == "counts"))
+
+
+def measure(shape, most_plans, compilers):
+    problem = Problem(shape)
+    plans = [plan for plan in problem.plans() if plan.name != "general"][:most_plans]
+    list(compilers.map(problem.compile, [plan.name for plan in plans]))
+    calls = {plan.name: problem.warpmill(plan=plan.name) for plan in plans}
+    expected_us = plans[0].estimated_us
+    times = race(calls, problem.copies, burst_us=250, rounds=3, rest_s=expected_us * 2e-6, expected_us=expected_us)
+    call = {"buffer_rows": problem.d.shape[-2], "expected_m": shape.expected_m or 0}
+    return {**dataclasses.asdict(shape), **call, "chosen": plans[0].name, "us": times}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out")
+    parser.add_argument("--seed", type=int, default=0, help="draws the sizes of M")
+    parser.add_argument("--plans", type=int, default=56, help="how many of each shape's candidates to time")
+    options = parser.parse_args()
+    card = torch.cuda.get_device_name()
+    with gzip.open(options.out, "wt") as out, ThreadPoolExecutor(os.cpu_count()) as compilers:
+        for shape in shapes(options.seed):
+            print(json.dumps({"card": card, **measure(shape, options.plans, compilers)}), file=out, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+/* `warpmill bench`: run one problem, check it and time it. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "cpu/cpu.h"
+#include "describe.h"
+#include "workload.h"
+
+enum { BURST_US = 1500, ROUNDS = 7 };
+
+static wm_status bench(const request *r, int64_t m, workload *w) {
+    double error = 0, microseconds = 0;
+    int64_t checked = 0;
+    WM_TRY(open_workload(r, m, w));
+    WM_TRY(check_workload(w, &r->options, &error, &checked));
+    WM_TRY(time_workload(w, &r->options, BURST_US, ROUNDS, &microseconds));
+    printf("problem  ");
+    print_problem(r, m);
+    printf(", %" PRId64 " valid rows\n", w->valid_rows);
+    if (w->is_on_gpu) {
+        wm_plan_info plan = WM_INIT(wm_plan_info);
+        size_t count;
+        WM_TRY(wm_fp8_gemm_plans(&w->run, &r->options, NULL, &plan, 1, &count));
+        printf("device   %s\nplan     %s%s\n", w->device.name, plan.name, plan.tuned ? " (tuned)" : "");
+    } else {
+        printf("device   CPU, %d threads\n", wm_cpu_count());
+    }
+    const double gflops = 2e-3 * (double)w->valid_rows * (double)r->n * (double)r->k / microseconds;
+    printf("error    %.2e relative to FP64; all %" PRId64 " sampled elements are within their bounds\n", error,
+           checked);
+    printf("speed    %.2f us, %.1f %s\n", microseconds, w->is_on_gpu ? gflops / 1e3 : gflops,
+           w->is_on_gpu ? "TFLOPS" : "GFLOPS");
+    return WM_OK;
+}
+
+wm_status run_bench(const request *r) {
+    for (size_t i = 0; i < r->m_count; i++) {
+        workload w;
+        const wm_status status = bench(r, r->ms[i], &w);
+        close_workload(&w);
+        WM_TRY(status);
+    }
+    return WM_OK;
+}

@@ -1,0 +1,68 @@
+/* The warpmill program. It exits with 0, with 2 if the command line or the problem is wrong, or else with 1. */
+#include <stdio.h>
+#include <string.h>
+
+#include "request.h"
+
+static const char USAGE[] =
+    "usage: warpmill info                     devices, compiler, cache and tuning files\n"
+    "       warpmill plan OP PROBLEM [--all]  the chosen plan and its runners-up; needs no GPU\n"
+    "       warpmill compile OP PROBLEM       fill the kernel cache; needs no GPU\n"
+    "       warpmill bench OP PROBLEM         run on random data, check the result and time it\n"
+    "       warpmill tune OP PROBLEM [--all]  time the candidates and save the fastest\n"
+    "       warpmill cache [info|verify|clear]\n"
+    "\n"
+    "OP       fp8-gemm, fp8-contiguous, fp8-offsets or fp8-masked\n"
+    "PROBLEM  --m M[,M...] --n N --k K   M counts all rows, or one group's capacity for fp8-masked\n"
+    "         --groups G                 for the grouped operations\n"
+    "         --expected-m ROWS          typical valid rows of a group\n"
+    "         --a-type e4m3|e5m2|bf16  --b-type e4m3|e5m2  --d-type bf16|fp16|fp32\n"
+    "         --b-scale-rows 128|1  --bias  --accumulate\n"
+    "         --sms COUNT  --no-pdl  --constant-weights  --batch-invariant\n"
+    "\n"
+    "--arch sm_90a|...        plan, compile: the target (default: GPU 0, or sm_90a if there is none)\n"
+    "--plan NAME              plan, compile, bench: use this plan\n"
+    "--device cpu|cuda[:N]    bench, tune (default: GPU 0, or the CPU if there is none)\n"
+    "--all                    plan, compile, tune: every candidate\n";
+
+static const struct {
+    const char *name;
+    unsigned takes;
+    wm_status (*run)(const request *);
+} COMMANDS[] = {
+    {"info", 0, run_info},
+    {"plan", TAKES_PROBLEM | TAKES_ARCH | TAKES_PLAN | TAKES_ALL, run_plan},
+    {"compile", TAKES_PROBLEM | TAKES_ARCH | TAKES_PLAN | TAKES_ALL, run_compile},
+    {"bench", TAKES_PROBLEM | TAKES_PLAN | TAKES_DEVICE, run_bench},
+    {"tune", TAKES_PROBLEM | TAKES_ALL | TAKES_DEVICE, run_tune},
+    {"cache", TAKES_WORD, run_cache},
+};
+
+static wm_status run(int count, char **words) {
+    for (int i = 1; i < count; i++)
+        if (!strcmp(words[i], "--help") || !strcmp(words[i], "-h")) {
+            fputs(USAGE, stdout);
+            return WM_OK;
+        }
+    if (count == 2 && !strcmp(words[1], "--version")) {
+        printf("warpmill %d.%d.%d\n", WM_VERSION_MAJOR, WM_VERSION_MINOR, WM_VERSION_PATCH);
+        return WM_OK;
+    }
+    for (size_t i = 0; count > 1 && i < WM_COUNT(COMMANDS); i++)
+        if (!strcmp(words[1], COMMANDS[i].name)) {
+            request r;
+            WM_TRY(parse_request(words[1], COMMANDS[i].takes, count - 2, words + 2, &r));
+            return COMMANDS[i].run(&r);
+        }
+    return WM_INVALID("the command is \"%s\": it must be info, plan, compile, bench, tune or cache; see --help",
+                      count > 1 ? words[1] : "");
+}
+
+int main(int count, char **words) {
+    wm_status status = run(count, words);
+    if (fflush(stdout) != 0 && status == WM_OK)
+        status = WM_FAIL(WM_IO_ERROR, "cannot write the output: %m");
+    if (status != WM_OK)
+        fprintf(stderr, "warpmill: %s\n", wm_last_error());
+    return status == WM_OK ? 0 : status == WM_INVALID_ARGUMENT ? 2 : 1;
+}

@@ -1,0 +1,70 @@
+/* `warpmill plan` and `warpmill compile`. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "describe.h"
+#include "exec/gpu.h"
+#include "progress.h"
+
+enum { RUNNERS_UP = 5 };
+
+/* NULL stands for GPU 0. */
+static const char *choose_arch(const request *r) {
+    wm_gpu *gpu;
+    return r->arch || wm_gpu_get(0, &gpu) == WM_OK ? r->arch : "sm_90a";
+}
+
+wm_status run_plan(const request *r) {
+    const char *arch = choose_arch(r);
+    for (size_t i = 0; i < r->m_count; i++) {
+        const wm_fp8_gemm_args args = describe_call(r, r->ms[i], WM_CUDA, 0);
+        wm_plan_info *plans;
+        size_t count;
+        WM_TRY(list_plans(&args, &r->options, arch, &plans, &count));
+        print_problem(r, r->ms[i]);
+        printf(" on %s\nplan      %s\n", arch ? arch : "GPU 0", plans->name);
+        printf("launch    %d blocks of %d threads, in clusters of %d, with %d bytes of shared memory\n", plans->blocks,
+               plans->threads, plans->cluster_blocks, plans->shared_bytes);
+        printf("estimate  %.1f us; %s\n", plans->estimated_us, plans->reason);
+        printf("why       %s\n", r->options.plan ? "named by --plan"
+                                 : plans->tuned  ? "measured fastest by `warpmill tune`"
+                                 : count > 1     ? "the least estimate"
+                                                 : "the only candidate");
+        const size_t shown = r->lists_all || count <= RUNNERS_UP ? count - 1 : RUNNERS_UP;
+        if (shown)
+            printf("runners-up, %zu of %zu\n", shown, count - 1);
+        for (size_t j = 1; j <= shown; j++)
+            printf("%9.1f us  %s; %s\n", plans[j].estimated_us, plans[j].name, plans[j].reason);
+        free(plans);
+    }
+    return WM_OK;
+}
+
+static wm_status compile_all(const request *r, const wm_fp8_gemm_args *args, const char *arch) {
+    wm_plan_info *plans;
+    size_t count;
+    WM_TRY(list_plans(args, &r->options, arch, &plans, &count));
+    const wm_status status = compile_plans(args, &r->options, arch, plans, count);
+    free(plans);
+    return status;
+}
+
+wm_status run_compile(const request *r) {
+    const char *arch = choose_arch(r);
+    for (size_t i = 0; i < r->m_count; i++) {
+        const wm_fp8_gemm_args args = describe_call(r, r->ms[i], WM_CUDA, 0);
+        wm_kernel_info kernel = WM_INIT(wm_kernel_info);
+        struct timespec start, end;
+        clock_gettime(CLOCK_MONOTONIC, &start);
+        WM_TRY(wm_fp8_gemm_compile(&args, &r->options, arch, &kernel));
+        clock_gettime(CLOCK_MONOTONIC, &end);
+        print_problem(r, r->ms[i]);
+        printf(": kernel %.16s, %lld bytes, %s in %.2f s\n", kernel.key, (long long)kernel.cubin_bytes,
+               kernel.was_cached ? "found in the cache" : "compiled",
+               (double)(end.tv_sec - start.tv_sec) + (double)(end.tv_nsec - start.tv_nsec) / 1e9);
+        if (r->lists_all)
+            WM_TRY(compile_all(r, &args, arch));
+    }
+    return WM_OK;
+}

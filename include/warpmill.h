@@ -1,0 +1,222 @@
+/* Warpmill: tensor-core matrix kernels for mixture-of-experts models. This header is the whole public API.
+ *
+ * Rules for every call:
+ *  - It is thread-safe. It never prints, exits or aborts: it returns a status, and wm_last_error() explains a failure.
+ *  - A refused call has written nothing.
+ *  - All tensors of a call are on one device. With CPU tensors the work is done on return and `stream` is ignored.
+ *    With CUDA tensors one kernel is queued on `stream` (a CUstream or cudaStream_t). The call does not synchronise
+ *    or allocate device memory, and can be captured in a CUDA graph.
+ *  - Outputs may not overlap themselves or any other tensor, unless the call says otherwise.
+ *  - The same call on the same kind of device, with the same tuning file, gives the same bits.
+ *
+ * Structs that start with struct_size grow at their end, and zero in a new field keeps the earlier behaviour.
+ * Start them with WM_INIT:  wm_options options = WM_INIT(wm_options);
+ */
+#ifndef WARPMILL_H
+#define WARPMILL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define WM_VERSION_MAJOR 0
+#define WM_VERSION_MINOR 1
+#define WM_VERSION_PATCH 0
+
+#define WM_API __attribute__((visibility("default")))
+#define WM_INIT(type) {.struct_size = sizeof(type)}
+
+/* ---- Status ---- */
+
+typedef int32_t wm_status;
+enum {
+    WM_OK = 0,
+    WM_INVALID_ARGUMENT = 1, /* the call is wrong */
+    WM_UNSUPPORTED = 2,      /* the call makes sense, but this version or this device cannot run it */
+    WM_NO_DEVICE = 3,        /* no CUDA driver, or no such device */
+    WM_OUT_OF_MEMORY = 4,    /* host memory */
+    WM_COMPILE_FAILED = 5,   /* the kernel is not cached, and NVRTC is missing or refused it */
+    WM_DRIVER_ERROR = 6,
+    WM_IO_ERROR = 7,
+};
+
+/* Why this thread's last failed call failed. Valid until the thread's next call. */
+WM_API const char *wm_last_error(void);
+
+/* The library's version: major * 10000 + minor * 100 + patch. */
+WM_API uint32_t wm_version(void);
+
+/* ---- Tensors ---- */
+
+enum {
+    WM_NONE = 0, /* an optional tensor that is left out */
+    WM_E4M3 = 1, /* OCP FP8: no infinities, largest value 448 */
+    WM_E5M2 = 2,
+    WM_BF16 = 3,
+    WM_FP16 = 4,
+    WM_FP32 = 5,
+    WM_INT32 = 6,
+    WM_INT64 = 7,
+};
+
+enum { WM_CPU = 0, WM_CUDA = 1 };
+enum { WM_MAX_RANK = 4 };
+
+/* A view of the caller's memory. This struct never changes.
+ * `data` is aligned to one element and may be NULL only if the view is empty. Strides count elements and are not
+ * negative. An input may have strides of zero. No dimension may pass 2^31 - 2^16. */
+typedef struct {
+    void *data;
+    int32_t type;         /* WM_E4M3, ... */
+    int32_t device;       /* WM_CPU or WM_CUDA */
+    int32_t device_index; /* the CUDA ordinal */
+    int32_t rank;
+    int64_t shape[WM_MAX_RANK];
+    int64_t strides[WM_MAX_RANK];
+} wm_tensor;
+
+/* ---- Options ---- */
+
+enum {
+    /* Launch without programmatic dependent launch. With it, a kernel sets itself up while its predecessor in the
+     * stream ends, and waits for that one before it reads or writes any tensor. */
+    WM_NO_PDL = 1 << 0,
+    /* The caller's word that no work still queued on the stream writes `b`, so it may be loaded before that wait. */
+    WM_CONSTANT_WEIGHTS = 1 << 1,
+    /* A row's bits do not depend on M, its position, the other rows, the layout or the SM budget. */
+    WM_BATCH_INVARIANT = 1 << 2,
+};
+
+/* Wherever options are taken, NULL means all zero. */
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags;
+    int64_t sm_budget; /* the most SMs (threads, on the CPU) to use; 0 for all */
+    const char *plan;  /* NULL, or the name of a GPU plan to run in place of the planner's choice */
+} wm_options;
+
+/* ---- FP8 block-scaled GEMM ---- */
+
+/* Which weights each row of `a` meets. G is the number of groups (experts). */
+enum {
+    /* a [M, K], b [N, K], d [M, N]. No index. */
+    WM_DENSE = 0,
+    /* a [M, K], b [G, N, K], d [M, N]. index [M] holds each row's group, or -1 for padding.
+     * Any order of ids is right. Full speed needs each run of one id to start on a multiple of 128 rows. */
+    WM_CONTIGUOUS = 1,
+    /* a [M, K], b [G, N, K], d [M, N]. index [G + 1] ascends: group g owns rows index[g] to index[g + 1] - 1. */
+    WM_OFFSETS = 2,
+    /* a [G, M, K], b [G, N, K], d [G, M, N]. index [G]: the first index[g] rows of group g are valid. */
+    WM_MASKED = 3,
+};
+
+/* Bits that a call ORs into its status word. The rows or groups concerned are skipped. */
+enum {
+    WM_BAD_ID = 1 << 0,     /* an id below -1, or G or more */
+    WM_BAD_OFFSET = 1 << 1, /* an offset outside 0..M, or below the one before it */
+    WM_BAD_COUNT = 1 << 2,  /* a count outside 0..M */
+    WM_BAD_SCALE = 1 << 3,  /* a scale that UE8M0 cannot hold */
+};
+
+/* d[m, n] = c[m, n] + bias[n] + sum over blocks j of 128 along K of
+ *               a_scale[m, j] * b_scale[n / b_scale_rows, j] * (sum over k in block j of a[m, k] * b[n, k])
+ *
+ * Blocks are added in FP32, and the result is rounded once to d's type. Any M, N and K work, zero included.
+ * Only the valid rows of d are written. Other rows of a and a_scale may hold anything.
+ *
+ * Scales are WM_FP32 with a last dimension of ceil(K / 128), or WM_INT32 with one of ceil(K / 512): packed UE8M0,
+ * four exponents to a word, lowest byte first, each byte e standing for 2^(e - 127) and 255 for NaN.
+ *
+ * Any strides are right. Tensor cores need a and b to have stride 1 along K, and addresses and other strides that
+ * are positive multiples of 16 bytes. */
+typedef struct {
+    uint32_t struct_size;
+    int32_t layout; /* WM_DENSE, ... */
+    /* WM_E4M3 or WM_E5M2. Or WM_BF16 with no a_scale: the kernel quantises it as wm_quantize would, to E4M3 in blocks
+     * of 1 x 128. That saves a launch when there are few rows; above about 16 a group, quantising first is faster. */
+    wm_tensor a;
+    wm_tensor a_scale; /* a's shape but for the last dimension */
+    wm_tensor b;       /* WM_E4M3 or WM_E5M2 */
+    wm_tensor b_scale; /* [(G,) ceil(N / b_scale_rows), ...] */
+    wm_tensor d;       /* WM_BF16, WM_FP16 or WM_FP32 */
+    wm_tensor c;       /* optional; d's shape, any of d's types; may be the same view as d */
+    wm_tensor bias;    /* optional; [(G,) N], any of d's types */
+    wm_tensor index;   /* WM_INT32 or WM_INT64; see the layouts */
+    /* Optional; one WM_INT32, which the caller has cleared. Without it, a bad value in `index` is refused on the
+     * CPU, and skipped unreported on a GPU. */
+    wm_tensor status;
+    int64_t b_scale_rows; /* rows of b that share a scale: 128 or 1; 0 takes it from b_scale's shape */
+    int64_t expected_m;   /* typical valid rows of a group; affects speed only; 0 if unknown */
+} wm_fp8_gemm_args;
+
+WM_API wm_status wm_fp8_gemm(const wm_fp8_gemm_args *args, const wm_options *options, void *stream);
+
+/* ---- Quantisers and scale layouts ---- */
+
+enum { WM_POWER_OF_TWO_SCALES = 1 << 0 };
+
+/* For each block of x: scale = max(largest magnitude, 1e-4) / (largest value of data's type), rounded up to a power
+ * of two if asked, and data = x * (1 / scale), rounded to nearest even. A NaN stays NaN and is left out of the scale.
+ * An infinity makes its block's scale infinite. */
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags;
+    wm_tensor x;     /* [(G,) R, C], WM_BF16, WM_FP16 or WM_FP32 */
+    wm_tensor data;  /* x's shape, WM_E4M3 or WM_E5M2 */
+    wm_tensor scale; /* [(G,) ceil(R / block_rows), ceil(C / block_cols)], WM_FP32 */
+    /* Any positive sizes. 1 x 128, 128 x 128 and 128 x 1 (per channel) have kernels that read x once. */
+    int64_t block_rows, block_cols;
+} wm_quantize_args;
+
+WM_API wm_status wm_quantize(const wm_quantize_args *args, const wm_options *options, void *stream);
+
+/* Copies scales to other strides and, where the two types differ, packs or unpacks UE8M0. Packing never rounds:
+ * anything but a power of two or zero (which becomes byte 0) is stored as NaN and reported as WM_BAD_SCALE. */
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags;   /* zero */
+    wm_tensor from;   /* [(G,) R, B] of WM_FP32, or [(G,) R, ceil(B / 4)] of WM_INT32 */
+    wm_tensor to;     /* likewise; spare bytes of the last word are zeroed */
+    wm_tensor status; /* optional, as in wm_fp8_gemm_args: without it the CPU refuses a bad scale */
+} wm_convert_scales_args;
+
+WM_API wm_status wm_convert_scales(const wm_convert_scales_args *args, const wm_options *options, void *stream);
+
+/* ---- Plans and kernels ----
+ *
+ * These take the arguments of the call they are about, but only look at the alignment of its addresses, which may be
+ * NULL. `arch` is "sm_90a", "sm_80" and so on, and then no GPU is needed; or NULL for the tensors' CUDA device. */
+
+typedef struct {
+    uint32_t struct_size;
+    int32_t blocks, threads, cluster_blocks, shared_bytes;
+    int32_t tuned; /* 1 if the tuning file chose it */
+    double estimated_us;
+    char name[160];   /* for wm_options.plan */
+    char reason[160]; /* what bounds its time, or why no faster kernel family can run the problem */
+} wm_plan_info;
+
+/* Lists the plans that can run the call: the one that would run, then the others, fastest estimate first.
+ * Sets *count to their number and fills up to `capacity` of them. plans[0].struct_size gives the array's stride. */
+WM_API wm_status wm_fp8_gemm_plans(const wm_fp8_gemm_args *args, const wm_options *options, const char *arch,
+                                   wm_plan_info *plans, size_t capacity, size_t *count);
+
+typedef struct {
+    uint32_t struct_size;
+    int32_t was_cached;
+    int64_t cubin_bytes;
+    char key[72];   /* names the kernel in the cache */
+    char log[2048]; /* the compiler's report: registers, spills and warnings */
+} wm_kernel_info;
+
+/* Puts the call's kernel in the disk cache. `info` may be NULL. */
+WM_API wm_status wm_fp8_gemm_compile(const wm_fp8_gemm_args *args, const wm_options *options, const char *arch,
+                                     wm_kernel_info *info);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,95 @@
+/* The two queues between a block's roles: tiles from the scheduler, and a ring of operand stages from the loaders.
+ * Each slot has a "full" barrier that readers wait on and an "empty" one that writers wait on. */
+#pragma once
+#include "parts/block.h"
+
+WM_INLINE void init_barriers(u32 first, i32 count, u32 arrivals) {
+    WM_UNROLL
+    for (i32 i = 0; i < count; i++)
+        barrier_init(first + i * 8, arrivals);
+    barrier_publish();
+}
+
+/* One lane in each of four warps does a share, in straight-line code. A barrier for each lane would be ten times
+ * slower: the instruction takes one lane at a time, and fences before each. */
+WM_INLINE void pipeline_init(const block *b) {
+    if (b->warp >= 4 || !elect_one())
+        return;
+    enum {
+        WRITERS = 3,                                /* of the operands, of b's scales, and of a's scales or all of a */
+        RELEASES = CONSUMER_WARPS * (PAIR ? 2 : 1), /* A pair writes both rings, so both blocks release each. */
+        QUEUE_READERS = CONSUMER_WARPS + 2 + (QUANTIZES_A ? QUANTIZER_WARPS : 1),
+    };
+    const bool does_empty = b->warp % 2;
+    if (b->warp < 2)
+        init_barriers(b->memory + (does_empty ? EMPTY_AT : FULL_AT), MAX_STAGES, does_empty ? RELEASES : WRITERS);
+    else
+        init_barriers(b->memory + (does_empty ? QUEUE_EMPTY_AT : QUEUE_FULL_AT), QUEUE_SLOTS,
+                      does_empty ? QUEUE_READERS : 1);
+}
+
+/* ---- The tile queue. `turn` counts tiles from 0; a tile with no readers ends the queue. ---- */
+
+WM_INLINE void queue_put(const block *b, u32 turn, wm_tile tile) {
+    const u32 slot = turn % QUEUE_SLOTS;
+    barrier_wait(b->memory + QUEUE_EMPTY_AT + slot * 8, ~(turn / QUEUE_SLOTS) & 1);
+    if (lane_index() == 0)
+        shared_store_4(b->memory + QUEUE_AT + slot * 16,
+                       make_uint4(tile.group, tile.row, tile.col, tile.rows | tile.readers << 16));
+    barrier_arrive_if(b->memory + QUEUE_FULL_AT + slot * 8, lane_index() == 0);
+}
+
+/* A reader may look at a tile again until it releases it, which is cheaper than holding it in registers. */
+WM_INLINE wm_tile queue_peek(const block *b, u32 turn) {
+    const uint4 v = shared_load_4(b->memory + QUEUE_AT + turn % QUEUE_SLOTS * 16);
+    return {(i32)v.x, (i32)v.y, (i32)v.z, (u16)v.w, (u16)(v.w >> 16)};
+}
+
+WM_INLINE wm_tile queue_get(const block *b, u32 turn) {
+    barrier_wait(b->memory + QUEUE_FULL_AT + turn % QUEUE_SLOTS * 8, turn / QUEUE_SLOTS & 1);
+    return queue_peek(b, turn);
+}
+
+/* One lane of each reading warp passes true. */
+WM_INLINE void queue_release(const block *b, u32 turn, bool is_leader) {
+    barrier_arrive_if(b->memory + QUEUE_EMPTY_AT + turn % QUEUE_SLOTS * 8, is_leader);
+}
+
+/* ---- The ring. A stage holds one step: 128 of K of a, then of b, with their scales kept apart. ---- */
+
+typedef struct {
+    u32 stage, parity;
+} ring;
+
+WM_INLINE u32 ring_full(const block *b, ring r) { return b->memory + FULL_AT + r.stage * 8; }
+WM_INLINE u32 ring_operands(const block *b, ring r) { return b->data + STAGING_BYTES + r.stage * STAGE_BYTES; }
+WM_INLINE u32 ring_scales(const block *b, ring r) { return b->memory + SCALES_AT + r.stage * SHAPE.scale_bytes; }
+
+WM_INLINE ring ring_next(const block *b, ring r) {
+    const bool wraps = r.stage + 1 == (u32)b->p->stages;
+    return {wraps ? 0 : r.stage + 1, r.parity ^ wraps};
+}
+
+WM_INLINE void ring_wait_empty(const block *b, ring r) {
+    barrier_wait(b->memory + EMPTY_AT + r.stage * 8, r.parity ^ 1);
+}
+WM_INLINE void ring_wait_full(const block *b, ring r) { barrier_wait(ring_full(b, r), r.parity); }
+WM_INLINE bool ring_is_full(const block *b, ring r) { return barrier_test(ring_full(b, r), r.parity); }
+
+/* What a consumer lane needs to release stages: lane i tells block i of a pair. */
+typedef struct {
+    u32 barriers;
+    bool takes_part;
+} releaser;
+
+WM_INLINE releaser releaser_of(const block *b) {
+    const i32 lane = lane_index();
+    return {PAIR ? cluster_address(b->memory + EMPTY_AT, lane & 1) : b->memory + EMPTY_AT, lane < (PAIR ? 2 : 1)};
+}
+
+WM_INLINE void ring_release(releaser who, ring r) {
+    if (PAIR)
+        barrier_arrive_in_cluster_if(who.barriers + r.stage * 8, who.takes_part);
+    else
+        barrier_arrive_if(who.barriers + r.stage * 8, who.takes_part);
+}

@@ -1,0 +1,72 @@
+/* Asynchronous copies between global and shared memory. Tensor maps are [group, row, column]. */
+#pragma once
+#include "shared/params.h"
+
+WM_INLINE u64 evict_first_policy(void) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+WM_INLINE void tma_prefetch_map(const wm_tensor_map *map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
+#define TMA_LOAD "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+
+/* `is_last_use` makes the lines the first to leave L2. */
+WM_INLINE void tma_load(u32 to, u32 barrier, const wm_tensor_map *map, i32 group, i32 row, i32 col, bool is_last_use) {
+    if (is_last_use)
+        asm volatile(TMA_LOAD ".L2::cache_hint [%0], [%2, {%5, %4, %3}], [%1], %6;" ::"r"(to), "r"(barrier), "l"(map),
+                     "r"(group), "r"(row), "r"(col), "l"(evict_first_policy())
+                     : "memory");
+    else
+        asm volatile(TMA_LOAD " [%0], [%2, {%5, %4, %3}], [%1];" ::"r"(to), "r"(barrier), "l"(map), "r"(group),
+                     "r"(row), "r"(col)
+                     : "memory");
+}
+
+/* Delivers to the same address, and signals the same barrier, in both blocks of a cluster of two. */
+WM_INLINE void tma_load_to_pair(u32 to, u32 barrier, const wm_tensor_map *map, i32 group, i32 row, i32 col) {
+    asm volatile(TMA_LOAD ".multicast::cluster [%0], [%2, {%5, %4, %3}], [%1], %6;" ::"r"(to), "r"(barrier), "l"(map),
+                 "r"(group), "r"(row), "r"(col), "h"((u16)3)
+                 : "memory");
+}
+
+WM_INLINE void tma_prefetch(const wm_tensor_map *map, i32 group, i32 row, i32 col) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%3, %2, %1}];" ::"l"(map), "r"(group), "r"(row),
+                 "r"(col)
+                 : "memory");
+}
+
+WM_INLINE void tma_store(u32 from, const wm_tensor_map *map, i32 group, i32 row, i32 col) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%4, %3, %2}], [%0];" ::"r"(from),
+                 "l"(map), "r"(group), "r"(row), "r"(col)
+                 : "memory");
+}
+
+WM_INLINE void tma_commit_stores(void) { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/* Waits until only this thread's `allowed` latest groups of stores may still read shared memory. */
+#define WAIT_FOR_TMA_STORES(allowed) asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(allowed) : "memory")
+
+/* Both addresses and the size are multiples of 16. */
+WM_INLINE void bulk_load(u32 to, u32 barrier, const void *from, u32 bytes) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::"r"(to),
+                 "r"(barrier), "l"(from), "r"(bytes)
+                 : "memory");
+}
+
+WM_INLINE void word_load_if(bool condition, u32 to, const void *from) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4;}" ::"r"(to),
+                 "l"(from), "r"((u32)condition)
+                 : "memory");
+}
+
+/* Keeps the barrier's phase open until this thread's word loads have landed. It uses up none of its arrivals. */
+WM_INLINE void word_loads_hold_if(bool condition, u32 barrier) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %1, 0; @p cp.async.mbarrier.arrive.shared::cta.b64 [%0];}" ::"r"(barrier),
+        "r"((u32)condition)
+        : "memory");
+}
+
+WM_INLINE void word_loads_finish(void) { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -1,0 +1,64 @@
+/* Loads and stores by 32-bit shared-memory address. */
+#pragma once
+#include "shared/portable.h"
+
+WM_INLINE u32 shared_load(u32 address) {
+    u32 v;
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
+    return v;
+}
+
+WM_INLINE uint2 shared_load_2(u32 address) {
+    uint2 v;
+    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");
+    return v;
+}
+
+WM_INLINE uint4 shared_load_4(u32 address) {
+    uint4 v;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(address)
+                 : "memory");
+    return v;
+}
+
+WM_INLINE void shared_store(u32 address, u32 v) {
+    asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(v) : "memory");
+}
+
+WM_INLINE void shared_store_2(u32 address, uint2 v) {
+    asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address), "r"(v.x), "r"(v.y) : "memory");
+}
+
+WM_INLINE void shared_store_4(u32 address, uint4 v) {
+    asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+                 : "memory");
+}
+
+/* Four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8. */
+WM_INLINE void shared_store_matrices(u32 address, u32 m0, u32 m1, u32 m2, u32 m3) {
+    asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m0), "r"(m1),
+                 "r"(m2), "r"(m3)
+                 : "memory");
+}
+
+/* Orders this thread's ordinary stores before later reads by TMA or wgmma. */
+WM_INLINE void shared_fence_for_async(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/* The same place in the shared memory of another block of the cluster. */
+WM_INLINE u32 cluster_address(u32 address, i32 rank) {
+    u32 mapped;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+    return mapped;
+}
+
+WM_INLINE float4 cluster_load_or_zero(bool condition, u32 address, i32 rank) {
+    float4 v = {};
+    asm volatile("{.reg .pred p; .reg .u32 a; setp.ne.u32 p, %6, 0; @p mapa.shared::cluster.u32 a, %4, %5;"
+                 "@p ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a];}"
+                 : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w)
+                 : "r"(address), "r"(rank), "r"((u32)condition)
+                 : "memory");
+    return v;
+}

@@ -1,0 +1,47 @@
+/* A strided [group, row, column] view, and element access for code that takes any type and any strides. */
+#pragma once
+#include "shared/numbers.h"
+
+typedef struct {
+    void *data;
+    i64 group_stride, row_stride, col_stride; /* in elements; 0 for a dimension that the tensor lacks */
+    i32 type;                                 /* TYPE_NONE if the tensor is left out */
+    i32 is_vector;                            /* 1 if columns are adjacent and every row starts on 16 bytes */
+} wm_view;
+
+WM_INLINE i64 wm_offset(const wm_view *view, i32 group, i32 row, i32 col) {
+    return group * view->group_stride + row * view->row_stride + col * view->col_stride;
+}
+
+/* The type is an argument so that a kernel which knows it can pass a constant. */
+WM_INLINE float wm_load(const void *data, i64 offset, i32 type) {
+    if (type == TYPE_FP32)
+        return ((const float *)data)[offset];
+    if (type >= TYPE_BF16)
+        return wm_from_16_bits(((const u16 *)data)[offset], type);
+    return wm_from_fp8(((const u8 *)data)[offset], type);
+}
+
+WM_INLINE void wm_store(void *data, i64 offset, i32 type, float x) {
+    if (type == TYPE_FP32)
+        ((float *)data)[offset] = x;
+    else if (type >= TYPE_BF16)
+        ((u16 *)data)[offset] = (u16)wm_to_16_bits(x, 0, type);
+    else
+        ((u8 *)data)[offset] = (u8)wm_to_fp8(x, 0, type);
+}
+
+WM_INLINE float wm_get(const wm_view *view, i32 group, i32 row, i32 col) {
+    return wm_load(view->data, wm_offset(view, group, row, col), view->type);
+}
+
+WM_INLINE void wm_set(const wm_view *view, i32 group, i32 row, i32 col, float x) {
+    wm_store(view->data, wm_offset(view, group, row, col), view->type, x);
+}
+
+/* The scale of one block of K, from FP32 or packed UE8M0. */
+WM_INLINE float wm_get_scale(const wm_view *view, i32 group, i32 row, i32 block) {
+    if (view->type == TYPE_FP32)
+        return ((const float *)view->data)[wm_offset(view, group, row, block)];
+    return wm_from_ue8m0(((const u32 *)view->data)[wm_offset(view, group, row, block / 4)], block % 4);
+}

@@ -1,0 +1,91 @@
+#include "base/files.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { LARGEST_FILE_BYTES = 64 << 20 };
+
+static char *read_open_file(int file, size_t *bytes) {
+    struct stat facts;
+    if (fstat(file, &facts) != 0)
+        return NULL;
+    if (!S_ISREG(facts.st_mode) || facts.st_size > LARGEST_FILE_BYTES) {
+        errno = S_ISDIR(facts.st_mode) ? EISDIR : S_ISREG(facts.st_mode) ? EFBIG : EINVAL;
+        return NULL;
+    }
+    char *data = malloc((size_t)facts.st_size + 1);
+    for (*bytes = 0; data;) {
+        const ssize_t got = read(file, data + *bytes, (size_t)facts.st_size - *bytes);
+        if (got == 0) {
+            data[*bytes] = 0;
+            return data;
+        }
+        if (got > 0)
+            *bytes += (size_t)got;
+        else if (errno != EINTR)
+            break;
+    }
+    free(data);
+    return NULL;
+}
+
+char *wm_read_file(const char *path, size_t *bytes) {
+    const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* A pipe in the file's place must not block. */
+    if (file < 0)
+        return NULL;
+    char *data = read_open_file(file, bytes);
+    const int reason = errno;
+    close(file);
+    errno = reason;
+    return data;
+}
+
+/* Errors are left to show when the file is made, so losing a race to make a folder is not one. */
+static void make_folders_above(char *path) {
+    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = 0;
+        mkdir(path, 0700);
+        *slash = '/';
+    }
+}
+
+static bool write_all(int file, const char *data, size_t bytes) {
+    while (bytes) {
+        const ssize_t put = write(file, data, bytes);
+        if (put < 0 && errno != EINTR)
+            return false;
+        if (put > 0)
+            data += put, bytes -= (size_t)put;
+    }
+    return true;
+}
+
+bool wm_replace_file(const char *path, const void *data, size_t bytes) {
+    char draft[WM_PATH_BYTES];
+    if (snprintf(draft, sizeof draft, "%s.XXXXXX", path) >= (int)sizeof draft) {
+        errno = ENAMETOOLONG;
+        return false;
+    }
+    make_folders_above(draft);
+    const int file = mkostemp(draft, O_CLOEXEC);
+    if (file < 0)
+        return false;
+    fchmod(file, 0644); /* The folder decides who may read it. */
+    const bool written = write_all(file, data, bytes);
+    if (close(file) == 0 && written && rename(draft, path) == 0)
+        return true;
+    const int reason = errno;
+    unlink(draft);
+    errno = reason;
+    return false;
+}
+
+const char *wm_environment(const char *name) {
+    const char *value = getenv(name); // NOLINT(concurrency-mt-unsafe): the library never changes the environment
+    return value && *value ? value : NULL;
+}

@@ -1,0 +1,186 @@
+#include "driver/driver.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "driver/api.h"
+
+enum { OLDEST_DRIVER = 12000, MAX_DEVICES = 64 };
+
+wm_driver_api wm_cuda;
+static pthread_once_t opening = PTHREAD_ONCE_INIT;
+static char open_failure[256];
+static int version;
+
+/* cuda.h renames functions by macro, such as cuMemAlloc to cuMemAlloc_v2; the extra step lets that happen. */
+#define QUOTE(name) #name
+#define SYMBOL_NAME(name) QUOTE(name)
+
+static void open_driver(void) {
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!library) {
+        snprintf(open_failure, sizeof open_failure, "no CUDA driver: %s", dlerror()); // NOLINT(concurrency-mt-unsafe)
+        return;
+    }
+#define FIND(name) *(void **)&wm_cuda.name = dlsym(library, SYMBOL_NAME(name));
+    WM_DRIVER_FUNCTIONS(FIND)
+#undef FIND
+    /* Drivers before CUDA 12.8 have only the first version of this one, which takes the same arguments. */
+    if (!wm_cuda.cuEventElapsedTime)
+        *(void **)&wm_cuda.cuEventElapsedTime = dlsym(library, "cuEventElapsedTime");
+    if (!wm_cuda.cuDriverGetVersion || wm_cuda.cuDriverGetVersion(&version) != CUDA_SUCCESS || version < OLDEST_DRIVER)
+        snprintf(open_failure, sizeof open_failure, "the driver is for CUDA %d.%d: 12.0 or later is needed",
+                 version / 1000, version % 1000 / 10);
+}
+
+wm_status wm_driver_status(CUresult result, const char *function) {
+    if (result == CUDA_SUCCESS)
+        return WM_OK;
+    const char *text = NULL;
+    wm_cuda.cuGetErrorString(result, &text);
+    return WM_FAIL(WM_DRIVER_ERROR, "%s failed: %s (%d)", function, text ? text : "unknown error", (int)result);
+}
+
+int wm_driver_version(void) {
+    pthread_once(&opening, open_driver);
+    return version;
+}
+
+wm_status wm_driver_count_devices(int *count) {
+    pthread_once(&opening, open_driver);
+    *count = 0;
+    if (open_failure[0])
+        return WM_FAIL(WM_NO_DEVICE, "%s", open_failure);
+    if (WM_CUDA_CALL(cuInit, 0) != WM_OK || WM_CUDA_CALL(cuDeviceGetCount, count) != WM_OK)
+        return WM_FAIL(WM_NO_DEVICE, "no CUDA device: %s", wm_last_error());
+    *count = wm_min(*count, MAX_DEVICES);
+    return WM_OK;
+}
+
+wm_status wm_driver_describe(int index, wm_device *device) {
+    CUdevice handle;
+    int major, minor, memory_khz, bus_bits;
+    memset(device, 0, sizeof *device);
+    WM_TRY(WM_CUDA_CALL(cuDeviceGet, &handle, index));
+    WM_TRY(WM_CUDA_CALL(cuDeviceGetName, device->name, sizeof device->name - 1, handle));
+    const struct {
+        CUdevice_attribute attribute;
+        int *value;
+    } wanted[] = {
+        {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &major},
+        {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, &minor},
+        {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &device->sms},
+        {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, &device->shared_bytes},
+        {CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, &memory_khz},
+        {CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, &bus_bits},
+    };
+    for (size_t i = 0; i < WM_COUNT(wanted); i++)
+        WM_TRY(WM_CUDA_CALL(cuDeviceGetAttribute, wanted[i].value, wanted[i].attribute, handle));
+    device->arch = major * 10 + minor;
+    device->memory_gb_per_s = wm_max(1, (int32_t)(2.0 * memory_khz * bus_bits / 8 / 1e6));
+    return WM_OK;
+}
+
+wm_status wm_driver_enter(int index, bool *switched) {
+    static _Atomic(CUcontext) primary[MAX_DEVICES];
+    CUcontext context = NULL;
+    CUdevice wanted, current = -1;
+    *switched = false;
+    WM_TRY(WM_CUDA_CALL(cuDeviceGet, &wanted, index));
+    WM_TRY(WM_CUDA_CALL(cuCtxGetCurrent, &context));
+    if (context && wm_cuda.cuCtxGetDevice(&current) == CUDA_SUCCESS && current == wanted)
+        return WM_OK;
+    context = primary[index];
+    if (!context) {
+        WM_TRY(WM_CUDA_CALL(cuDevicePrimaryCtxRetain, &context, wanted));
+        primary[index] = context;
+    }
+    WM_TRY(WM_CUDA_CALL(cuCtxPushCurrent, context));
+    *switched = true;
+    return WM_OK;
+}
+
+void wm_driver_leave(bool switched) {
+    CUcontext context;
+    if (switched)
+        wm_cuda.cuCtxPopCurrent(&context);
+}
+
+static wm_status set_up_kernel(int index, CUlibrary library, int shared_bytes, int registers, CUkernel *kernel) {
+    CUdevice device;
+    int actual_registers;
+    WM_TRY(WM_CUDA_CALL(cuDeviceGet, &device, index));
+    WM_TRY(WM_CUDA_CALL(cuLibraryGetKernel, kernel, library, "warpmill_kernel"));
+    WM_TRY(WM_CUDA_CALL(cuKernelGetAttribute, &actual_registers, CU_FUNC_ATTRIBUTE_NUM_REGS, *kernel, device));
+    if (actual_registers < registers)
+        return WM_FAIL(WM_COMPILE_FAILED, "the compiler gave a kernel %d registers where it must start with %d",
+                       actual_registers, registers);
+    if (!shared_bytes)
+        return WM_OK;
+    WM_TRY(WM_CUDA_CALL(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes, *kernel,
+                        device));
+    /* Two kernels can only share an SM if neither needs its memory divided anew. */
+    return WM_CUDA_CALL(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                        CU_SHAREDMEM_CARVEOUT_MAX_SHARED, *kernel, device);
+}
+
+wm_status wm_driver_load(int index, const void *cubin, int shared_bytes, int registers, wm_kernel **kernel) {
+    /* Loading may allocate, which a graph capture in progress would otherwise count as an error. */
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    WM_TRY(WM_CUDA_CALL(cuThreadExchangeStreamCaptureMode, &mode));
+    CUlibrary library = NULL;
+    CUkernel loaded = NULL;
+    wm_status status = WM_CUDA_CALL(cuLibraryLoadData, &library, cubin, NULL, NULL, 0, NULL, NULL, 0);
+    if (status == WM_OK)
+        status = set_up_kernel(index, library, shared_bytes, registers, &loaded);
+    if (status != WM_OK && library)
+        wm_cuda.cuLibraryUnload(library);
+    wm_cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    *kernel = (wm_kernel *)loaded;
+    return status;
+}
+
+wm_status wm_driver_map(const wm_view *view, wm_map_shape shape, wm_tensor_map *map) {
+    _Static_assert(sizeof(CUtensorMap) == sizeof(wm_tensor_map), "the kernels' tensor map is not the driver's");
+    const cuuint64_t bytes = (cuuint64_t)wm_type_bytes(view->type), box_bytes = bytes * (cuuint64_t)shape.box_cols;
+    /* A dimension of size 1 has stride 0 in a view, and TMA wants a real one. */
+    const cuuint64_t row_bytes =
+        view->row_stride ? (cuuint64_t)view->row_stride * bytes : ((cuuint64_t)shape.cols * bytes + 15) / 16 * 16;
+    const cuuint64_t sizes[] = {(cuuint64_t)shape.cols, (cuuint64_t)shape.rows, (cuuint64_t)shape.groups};
+    const cuuint64_t strides[] = {row_bytes, view->group_stride ? (cuuint64_t)view->group_stride * bytes : row_bytes};
+    const cuuint32_t box[] = {(cuuint32_t)shape.box_cols, (cuuint32_t)shape.box_rows, 1}, steps[] = {1, 1, 1};
+    const CUtensorMapSwizzle swizzle = !shape.swizzles    ? CU_TENSOR_MAP_SWIZZLE_NONE
+                                       : box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
+                                       : box_bytes == 64  ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                          : CU_TENSOR_MAP_SWIZZLE_32B;
+    return WM_CUDA_CALL(cuTensorMapEncodeTiled, (CUtensorMap *)map,
+                        bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, view->data,
+                        sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                        shape.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+wm_status wm_driver_launch(wm_kernel *kernel, const wm_launch *launch, void *params, void *stream) {
+    CUlaunchAttribute attributes[2];
+    unsigned count = 0;
+    if (launch->cluster_blocks > 1)
+        attributes[count++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                                                  .value.clusterDim = {(unsigned)launch->cluster_blocks, 1, 1}};
+    if (launch->uses_pdl)
+        attributes[count++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                                  .value.programmaticStreamSerializationAllowed = 1};
+    const CUlaunchConfig config = {(unsigned)launch->blocks,
+                                   1,
+                                   1,
+                                   (unsigned)launch->threads,
+                                   1,
+                                   1,
+                                   (unsigned)launch->shared_bytes,
+                                   stream,
+                                   attributes,
+                                   count};
+    return WM_CUDA_CALL(cuLaunchKernelEx, &config, (CUfunction)kernel, &params, NULL);
+}

@@ -1,0 +1,39 @@
+/* The library's use of the CUDA driver, in its own types. Nothing here runs until a GPU is asked for. */
+#pragma once
+#include "base/device.h"
+#include "shared/params.h"
+
+/* Loads and initialises the driver. The other functions need this to have succeeded. */
+wm_status wm_driver_count_devices(int *count);
+
+/* Such as 13000 for CUDA 13.0; 0 if there is no driver. It initialises nothing, so it is safe before a fork. */
+int wm_driver_version(void);
+
+wm_status wm_driver_describe(int index, wm_device *device);
+
+/* Makes sure that the thread has a context on the device: the caller's own if it is there, else the primary one. */
+wm_status wm_driver_enter(int index, bool *switched);
+void wm_driver_leave(bool switched);
+
+/* A loaded kernel. It serves every context of its device, and stays loaded since captured graphs may refer to it. */
+typedef struct wm_kernel wm_kernel;
+
+/* Refuses a kernel that starts with fewer than `registers`: one that hands registers on would wait for ever. */
+wm_status wm_driver_load(int index, const void *cubin, int shared_bytes, int registers, wm_kernel **kernel);
+
+/* Maps a view of `groups` x `rows` x `cols` for TMA. Rows of 32, 64 or 128 bytes in a box are swizzled if asked. */
+typedef struct {
+    int32_t groups, rows, cols, box_rows, box_cols;
+    bool swizzles;
+    bool reads_ahead; /* a miss fetches 256 bytes into L2, not 128 */
+
+} wm_map_shape;
+
+wm_status wm_driver_map(const wm_view *view, wm_map_shape shape, wm_tensor_map *map);
+
+typedef struct {
+    int32_t blocks, cluster_blocks, threads, shared_bytes;
+    bool uses_pdl;
+} wm_launch;
+
+wm_status wm_driver_launch(wm_kernel *kernel, const wm_launch *launch, void *params, void *stream);

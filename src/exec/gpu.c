@@ -1,0 +1,152 @@
+#include "exec/gpu.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "exec/tuning_file.h"
+#include "jit/jit.h"
+#include "shared/sm90_shape.h"
+
+enum { MAX_GPUS = 64, PLAN_SETS = 1024, PLAN_WAYS = 4 };
+
+typedef struct loaded_kernel {
+    struct loaded_kernel *next;
+    wm_spec spec;
+    wm_kernel *kernel;
+} loaded_kernel;
+
+typedef struct {
+    wm_problem problem;
+    wm_config forced;
+} plan_key;
+
+typedef struct {
+    plan_key key;
+    wm_plan plan;
+    wm_kernel *kernel; /* NULL in an unused entry */
+} cached_plan;
+
+struct wm_gpu {
+    int index;
+    wm_target target;
+    pthread_mutex_t lock; /* guards what follows; never held while compiling */
+    loaded_kernel *kernels;
+    cached_plan plans[PLAN_SETS][PLAN_WAYS]; /* newest first */
+};
+
+static wm_status set_up(int index, wm_gpu *gpu) {
+    wm_device *device = &gpu->target.device;
+    gpu->index = index;
+    WM_TRY(wm_driver_describe(index, device));
+    if (device->arch < 80)
+        return WM_FAIL(WM_UNSUPPORTED, "device %d is %s (sm_%d): sm_80 or later is needed", index, device->name,
+                       device->arch);
+    pthread_mutex_init(&gpu->lock, NULL);
+    /* A bad file only costs speed. `warpmill info` shows the reason. */
+    char path[WM_PATH_BYTES];
+    if (wm_tuning_path(device, path))
+        wm_read_tuning(path, device, &gpu->target.tuning);
+    return WM_OK;
+}
+
+wm_status wm_gpu_get(int index, wm_gpu **gpu) {
+    static _Atomic(wm_gpu *) gpus[MAX_GPUS];
+    if (index >= 0 && index < MAX_GPUS && (*gpu = gpus[index]))
+        return WM_OK;
+    int count = 0;
+    WM_TRY(wm_driver_count_devices(&count));
+    if (index < 0 || index >= wm_min(count, MAX_GPUS))
+        return WM_FAIL(WM_NO_DEVICE, "device_index is %d: there are %d CUDA devices", index, count);
+    wm_gpu *fresh = calloc(1, sizeof *fresh);
+    if (!fresh)
+        return WM_NO_MEMORY();
+    const wm_status status = set_up(index, fresh);
+    *gpu = NULL;
+    if (status == WM_OK && atomic_compare_exchange_strong(&gpus[index], gpu, fresh)) {
+        *gpu = fresh;
+        return WM_OK;
+    }
+    /* It failed, or another thread was first and *gpu is that thread's. */
+    free(fresh->target.tuning.entries);
+    free(fresh);
+    return status;
+}
+
+const wm_target *wm_gpu_target(const wm_gpu *gpu) { return &gpu->target; }
+
+static wm_status build_and_load(const wm_gpu *gpu, const wm_spec *spec, wm_kernel **kernel) {
+    const wm_device *device = &gpu->target.device;
+    int shared_bytes = 0, registers = 0;
+    if (spec->kernel == KERNEL_TALL || spec->kernel == KERNEL_SKINNY) {
+        const wm_sm90_shape shape = wm_sm90_shape_of(*spec);
+        shared_bytes = device->shared_bytes;
+        registers = shape.consumer_registers ? shape.entry_registers : 0;
+    }
+    wm_built_kernel built;
+    WM_TRY(wm_jit_build(spec, device->arch, wm_driver_version(), &built));
+    const wm_status status = wm_driver_load(gpu->index, built.binary.cubin, shared_bytes, registers, kernel);
+    free(built.binary.storage);
+    return status;
+}
+
+wm_status wm_gpu_kernel(wm_gpu *gpu, const wm_spec *spec, wm_kernel **kernel) {
+    pthread_mutex_lock(&gpu->lock);
+    loaded_kernel *entry = gpu->kernels;
+    while (entry && memcmp(&entry->spec, spec, sizeof *spec) != 0)
+        entry = entry->next;
+    pthread_mutex_unlock(&gpu->lock);
+    if (!entry) {
+        /* Two threads may both get here. That wastes a compilation, but keeps other kernels running meanwhile. */
+        WM_TRY(build_and_load(gpu, spec, kernel));
+        if (!(entry = malloc(sizeof *entry)))
+            return WM_NO_MEMORY();
+        pthread_mutex_lock(&gpu->lock);
+        *entry = (loaded_kernel){gpu->kernels, *spec, *kernel};
+        gpu->kernels = entry;
+        pthread_mutex_unlock(&gpu->lock);
+    }
+    *kernel = entry->kernel;
+    return WM_OK;
+}
+
+wm_status wm_target_plan(const wm_target *target, const wm_problem *problem, const wm_config *forced, wm_plan *plan,
+                         bool *is_tuned) {
+    *is_tuned = false;
+    if (forced->kernel != CHOOSE)
+        return wm_plan_config(problem, &target->device, forced, plan);
+    const wm_config *tuned = wm_find_tuned_plan(&target->tuning, problem, &target->device);
+    *is_tuned =
+        tuned && tuned->kernel != KERNEL_GENERAL && wm_plan_config(problem, &target->device, tuned, plan) == WM_OK;
+    if (!*is_tuned)
+        *plan = wm_best_plan(problem, &target->device);
+    return WM_OK;
+}
+
+wm_status wm_gpu_plan(wm_gpu *gpu, const wm_problem *problem, const wm_config *forced, wm_plan *plan,
+                      wm_kernel **kernel) {
+    const plan_key key = {*problem, *forced};
+    cached_plan *set = gpu->plans[wm_quick_hash(&key, sizeof key) % PLAN_SETS];
+    *kernel = NULL;
+    pthread_mutex_lock(&gpu->lock);
+    for (int i = 0; i < PLAN_WAYS && !*kernel; i++)
+        if (memcmp(&set[i].key, &key, sizeof key) == 0) {
+            *plan = set[i].plan;
+            *kernel = set[i].kernel;
+        }
+    pthread_mutex_unlock(&gpu->lock);
+    if (*kernel)
+        return WM_OK;
+
+    bool is_tuned;
+    WM_TRY(wm_target_plan(&gpu->target, problem, forced, plan, &is_tuned));
+    WM_TRY(wm_gpu_kernel(gpu, &plan->spec, kernel));
+    pthread_mutex_lock(&gpu->lock);
+    memmove(set + 1, set, (PLAN_WAYS - 1) * sizeof *set);
+    set[0] = (cached_plan){key, *plan, *kernel};
+    pthread_mutex_unlock(&gpu->lock);
+    return WM_OK;
+}

@@ -1,0 +1,17 @@
+/* Runs checked, non-empty calls on a GPU: finds the kernel, binds the pointers and launches it. */
+#pragma once
+#include "plan/config.h"
+#include "plan/problem.h"
+#include "shared/params.h"
+
+typedef struct {
+    int device_index;
+    void *stream;
+    bool uses_pdl;
+    i32 sm_budget; /* 0 for all */
+} wm_queue;
+
+wm_status wm_launch_gemm(const wm_queue *queue, const wm_problem *problem, const wm_config *forced,
+                         const wm_gemm_params *params);
+wm_status wm_launch_quantize(const wm_queue *queue, wm_quantize_params *params);
+wm_status wm_launch_convert_scales(const wm_queue *queue, wm_convert_params *params);

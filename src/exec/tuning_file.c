@@ -1,0 +1,45 @@
+#include "exec/tuning_file.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "jit/cache.h"
+
+bool wm_tuning_path(const wm_device *device, char path[WM_PATH_BYTES]) {
+    const char *chosen = wm_environment("WARPMILL_TUNING_FILE");
+    if (chosen)
+        return snprintf(path, WM_PATH_BYTES, "%s", chosen) < WM_PATH_BYTES;
+    char folder[WM_PATH_BYTES], card[sizeof device->name];
+    memcpy(card, device->name, sizeof card);
+    for (char *c = card; *c; c++)
+        *c = isalnum((unsigned char)*c) ? *c : '-';
+    return wm_cache_folder(folder) &&
+           snprintf(path, WM_PATH_BYTES, "%s/%s-%d.tuning", folder, card, device->sms) < WM_PATH_BYTES;
+}
+
+wm_status wm_read_tuning(const char *path, const wm_device *device, wm_tuning *tuning) {
+    size_t bytes = 0;
+    *tuning = (wm_tuning){0};
+    char *text = wm_read_file(path, &bytes);
+    if (!text)
+        return errno == ENOENT ? WM_OK : WM_FAIL(WM_IO_ERROR, "it cannot be read: %m");
+    const wm_status status = wm_parse_tuning(text, bytes, device, tuning);
+    free(text);
+    return status;
+}
+
+wm_status wm_save_tuning(const char *path, const wm_device *device, const wm_tuning *tuning) {
+    wm_text text = {0};
+    wm_write_tuning(tuning, device, &text);
+    wm_status status = WM_OK;
+    if (text.failed)
+        status = WM_NO_MEMORY();
+    else if (!wm_replace_file(path, text.data, text.length))
+        status = WM_FAIL(WM_IO_ERROR, "cannot write %s: %m", path);
+    free(text.data);
+    return status;
+}

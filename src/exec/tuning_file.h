@@ -1,0 +1,12 @@
+/* Where a card's tuning file is, and reading and saving it. */
+#pragma once
+#include "base/files.h"
+#include "plan/tuning.h"
+
+/* WARPMILL_TUNING_FILE, or a file in the cache folder named after the card. False if there is neither. */
+bool wm_tuning_path(const wm_device *device, char path[WM_PATH_BYTES]);
+
+/* A file that does not exist is an empty tuning. On failure the message says why the file is ignored. */
+wm_status wm_read_tuning(const char *path, const wm_device *device, wm_tuning *tuning);
+
+wm_status wm_save_tuning(const char *path, const wm_device *device, const wm_tuning *tuning);

@@ -1,0 +1,14 @@
+/* The text of kernels: the files of kernels/, built into the library, and the few lines that make one of them. */
+#pragma once
+#include "base/text.h"
+#include "shared/spec.h"
+
+/* Written by cmake/embed.cmake. */
+extern const int wm_kernel_file_count;
+extern const char *const wm_kernel_file_names[];
+extern const char *const wm_kernel_file_texts[];
+extern const char wm_kernel_files_digest[];
+
+const char *wm_kernel_name(i32 kernel);
+
+void wm_write_source(const wm_spec *spec, wm_text *source);

@@ -1,0 +1,255 @@
+#include "ops/check.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#define SAME(ours, theirs) _Static_assert((int)(ours) == (int)(theirs), #ours " differs from " #theirs)
+SAME(TYPE_NONE, WM_NONE);
+SAME(TYPE_E4M3, WM_E4M3);
+SAME(TYPE_E5M2, WM_E5M2);
+SAME(TYPE_BF16, WM_BF16);
+SAME(TYPE_FP16, WM_FP16);
+SAME(TYPE_FP32, WM_FP32);
+SAME(TYPE_INT32, WM_INT32);
+SAME(TYPE_INT64, WM_INT64);
+SAME(LAYOUT_DENSE, WM_DENSE);
+SAME(LAYOUT_CONTIGUOUS, WM_CONTIGUOUS);
+SAME(LAYOUT_OFFSETS, WM_OFFSETS);
+SAME(LAYOUT_MASKED, WM_MASKED);
+SAME(BAD_ID, WM_BAD_ID);
+SAME(BAD_OFFSET, WM_BAD_OFFSET);
+SAME(BAD_COUNT, WM_BAD_COUNT);
+SAME(BAD_SCALE, WM_BAD_SCALE);
+
+static const char *const TYPE_NAMES[] = {"left out", "E4M3", "E5M2", "BF16", "FP16", "FP32", "INT32", "INT64"};
+
+/* Far beyond any memory, and small enough that no offset in bytes overflows. */
+static const int64_t LARGEST_SPAN = (int64_t)1 << 56;
+enum { LARGEST_STRUCT_BYTES = 1 << 16 };
+
+wm_status wm_read_struct(const char *name, const void *theirs, size_t first_bytes, void *ours, size_t our_bytes) {
+    if (!theirs)
+        return WM_INVALID("%s is NULL: it is required", name);
+    const uint32_t their_bytes = *(const uint32_t *)theirs;
+    if (their_bytes < first_bytes || their_bytes > LARGEST_STRUCT_BYTES)
+        return WM_INVALID("%s.struct_size is %u: it must be the struct's size, at least %zu; use WM_INIT", name,
+                          their_bytes, first_bytes);
+    for (size_t i = our_bytes; i < their_bytes; i++)
+        if (((const char *)theirs)[i])
+            return WM_FAIL(WM_UNSUPPORTED, "%s sets a field at byte %zu: this version knows only the first %zu bytes",
+                           name, i, our_bytes);
+    const size_t shared = their_bytes < our_bytes ? their_bytes : our_bytes;
+    memcpy(ours, theirs, shared);
+    memset((char *)ours + shared, 0, our_bytes - shared);
+    return WM_OK;
+}
+
+void wm_write_struct(void *theirs, uint32_t their_bytes, const void *ours, size_t our_bytes) {
+    memset(theirs, 0, their_bytes);
+    memcpy(theirs, ours, their_bytes < our_bytes ? their_bytes : our_bytes);
+    memcpy(theirs, &their_bytes, sizeof their_bytes);
+}
+
+wm_status wm_read_options(const wm_options *theirs, wm_options *options) {
+    *options = (wm_options)WM_INIT(wm_options);
+    if (theirs)
+        WM_TRY(wm_read_struct("options", theirs, WM_SIZE_THROUGH(wm_options, plan), options, sizeof *options));
+    if (options->flags & ~(uint32_t)(WM_NO_PDL | WM_CONSTANT_WEIGHTS | WM_BATCH_INVARIANT))
+        return WM_FAIL(WM_UNSUPPORTED, "options.flags is 0x%x: it has a bit that this version does not know",
+                       options->flags);
+    if (options->sm_budget < 0)
+        return WM_INVALID("sm_budget is %" PRId64 ": it must be positive, or 0 for all", options->sm_budget);
+    if (options->sm_budget > INT32_MAX)
+        options->sm_budget = 0;
+    return WM_OK;
+}
+
+wm_list_text wm_list(const int64_t *values, int count) {
+    wm_list_text list = {"["};
+    size_t length = 1;
+    for (int i = 0; i < count; i++)
+        length +=
+            (size_t)snprintf(list.text + length, sizeof list.text - length, "%s%" PRId64, i ? ", " : "", values[i]);
+    snprintf(list.text + length, sizeof list.text - length, "]");
+    return list;
+}
+
+static wm_status refuse_type(const wm_argument *a) {
+    char allowed[96] = "", actual[32];
+    size_t length = 0;
+    for (unsigned type = 1; type < WM_COUNT(TYPE_NAMES); type++)
+        if (a->types & WM_TYPE_BIT(type))
+            length += (size_t)snprintf(allowed + length, sizeof allowed - length, "%s%s",
+                                       !length                  ? ""
+                                       : a->types >> (type + 1) ? ", "
+                                                                : " or ",
+                                       TYPE_NAMES[type]);
+    const int32_t type = a->tensor->type;
+    if (type > 0 && type < (int32_t)WM_COUNT(TYPE_NAMES))
+        snprintf(actual, sizeof actual, "has type %s", TYPE_NAMES[type]);
+    else
+        snprintf(actual, sizeof actual, type ? "has type %d" : "is left out", type);
+    return WM_INVALID("%s %s: it must be %s", a->name, actual, length ? allowed : "left out of this call");
+}
+
+static bool is_empty(const wm_tensor *t) {
+    for (int i = 0; i < t->rank; i++)
+        if (t->shape[i] == 0)
+            return true;
+    return t->type == WM_NONE;
+}
+
+static wm_status check_extent(const char *name, const wm_tensor *t) {
+    if (t->rank < 0 || t->rank > WM_MAX_RANK)
+        return WM_INVALID("%s has rank %d: it must be from 0 to %d", name, t->rank, WM_MAX_RANK);
+    int64_t span = 1, elements = 1;
+    for (int i = 0; i < t->rank; i++) {
+        int64_t reach = 0;
+        if (t->shape[i] < 0)
+            return WM_INVALID("%s has shape %s: sizes may not be negative", name, wm_list(t->shape, t->rank).text);
+        if (t->shape[i] > WM_LARGEST_DIMENSION || __builtin_mul_overflow(elements, t->shape[i], &elements) ||
+            elements > LARGEST_SPAN)
+            return WM_FAIL(WM_UNSUPPORTED, "%s has shape %s: no size may pass %d, nor their product 2^56", name,
+                           wm_list(t->shape, t->rank).text, WM_LARGEST_DIMENSION);
+        if (t->shape[i] > 1 && (t->strides[i] < 0 || __builtin_mul_overflow(t->shape[i] - 1, t->strides[i], &reach) ||
+                                reach > LARGEST_SPAN || (span += reach) > LARGEST_SPAN))
+            return WM_INVALID("%s has strides %s: they may not be negative, or span more than 2^56 elements", name,
+                              wm_list(t->strides, t->rank).text);
+    }
+    if ((uintptr_t)t->data & (uintptr_t)(wm_type_bytes(t->type) - 1))
+        return WM_INVALID("%s has address %p: it must be a multiple of its element size, %d", name, t->data,
+                          wm_type_bytes(t->type));
+    return WM_OK;
+}
+
+static wm_list_text device_name(const wm_tensor *t) {
+    wm_list_text name = {"the CPU"};
+    if (t->device == WM_CUDA)
+        snprintf(name.text, sizeof name.text, "CUDA device %d", t->device_index);
+    return name;
+}
+
+wm_status wm_check_tensors(const wm_argument *arguments, size_t count) {
+    const wm_tensor *first = arguments[0].tensor;
+    for (const wm_argument *a = arguments; a < arguments + count; a++) {
+        const wm_tensor *t = a->tensor;
+        if ((uint32_t)t->type >= WM_COUNT(TYPE_NAMES) || !(a->types & WM_TYPE_BIT(t->type)))
+            return refuse_type(a);
+        if (t->type == WM_NONE)
+            continue;
+        if (t->device != WM_CPU && t->device != WM_CUDA)
+            return WM_INVALID("%s has device %d: it must be WM_CPU or WM_CUDA", a->name, t->device);
+        if (t->device != first->device || (t->device == WM_CUDA && t->device_index != first->device_index))
+            return WM_INVALID("%s is on %s: it must be on %s, as %s is", a->name, device_name(t).text,
+                              device_name(first).text, arguments[0].name);
+        WM_TRY(check_extent(a->name, t));
+    }
+    return WM_OK;
+}
+
+/* The bytes that a tensor covers, leaving out dimensions whose stride is a multiple of `pitch`, if that is not 0. */
+static int64_t span_bytes(const wm_tensor *t, int64_t pitch) {
+    const int64_t bytes = wm_type_bytes(t->type);
+    int64_t span = bytes;
+    for (int i = 0; i < t->rank; i++)
+        if (t->shape[i] > 1 && (!pitch || t->strides[i] * bytes % pitch))
+            span += (t->shape[i] - 1) * t->strides[i] * bytes;
+    return span;
+}
+
+/* False only if each dimension steps over everything that the ones with smaller strides cover. */
+static bool may_overlap_itself(const wm_tensor *t) {
+    for (int i = 0; i < t->rank; i++) {
+        if (t->shape[i] < 2)
+            continue;
+        int64_t inner = 1;
+        for (int j = 0; j < t->rank; j++)
+            if (j != i && t->shape[j] > 1 && t->strides[j] <= t->strides[i])
+                inner += (t->shape[j] - 1) * t->strides[j];
+        if (t->strides[i] < inner)
+            return true;
+    }
+    return false;
+}
+
+static bool may_overlap(const wm_tensor *output, const wm_tensor *other) {
+    const int64_t distance = (int64_t)((uintptr_t)other->data - (uintptr_t)output->data);
+    if (distance >= span_bytes(output, 0) || distance <= -span_bytes(other, 0))
+        return false;
+    /* They may still be different columns of one buffer. */
+    for (int i = 0; i < output->rank; i++) {
+        if (output->shape[i] < 2)
+            continue;
+        const int64_t pitch = output->strides[i] * wm_type_bytes(output->type),
+                      start = (distance % pitch + pitch) % pitch;
+        if (start >= span_bytes(output, pitch) && start + span_bytes(other, pitch) <= pitch)
+            return false;
+    }
+    return true;
+}
+
+static bool is_same_view(const wm_tensor *a, const wm_tensor *b) {
+    bool same = a->data == b->data && a->type == b->type && a->rank == b->rank;
+    for (int i = 0; same && i < a->rank; i++)
+        same = a->shape[i] == b->shape[i] && (a->shape[i] == 1 || a->strides[i] == b->strides[i]);
+    return same;
+}
+
+wm_status wm_check_memory(const wm_argument *arguments, size_t count, const wm_tensor *alias) {
+    const wm_argument *end = arguments + count;
+    for (const wm_argument *a = arguments; a < end; a++)
+        if (!a->tensor->data && !is_empty(a->tensor))
+            return WM_INVALID("%s has a NULL address and shape %s: only an empty tensor may have no data", a->name,
+                              wm_list(a->tensor->shape, a->tensor->rank).text);
+    for (const wm_argument *a = arguments; a < end; a++) {
+        const wm_tensor *t = a->tensor;
+        if (!a->is_output || is_empty(t))
+            continue;
+        if (may_overlap_itself(t))
+            return WM_INVALID("%s has shape %s and strides %s: an output may not overlap itself", a->name,
+                              wm_list(t->shape, t->rank).text, wm_list(t->strides, t->rank).text);
+        for (const wm_argument *b = arguments; b < end; b++)
+            if (b != a && !is_empty(b->tensor) && may_overlap(t, b->tensor) &&
+                !(b->tensor == alias && is_same_view(t, alias)))
+                return WM_INVALID("%s at %p overlaps %s at %p: an output may not overlap another tensor%s", a->name,
+                                  t->data, b->name, b->tensor->data,
+                                  b->tensor == alias ? " unless they are the same view" : "");
+    }
+    return WM_OK;
+}
+
+wm_status wm_check_shape(const char *name, const wm_tensor *tensor, int rank, const int64_t *shape, const char *rule) {
+    if (tensor->type == WM_NONE ||
+        (tensor->rank == rank && !memcmp(tensor->shape, shape, (size_t)rank * sizeof *shape)))
+        return WM_OK;
+    return WM_INVALID("%s has shape %s: it must be %s, which is %s", name, wm_list(tensor->shape, tensor->rank).text,
+                      rule, wm_list(shape, rank).text);
+}
+
+wm_status wm_check_status_word(const wm_tensor *status) {
+    return status->rank == 0 ? WM_OK : wm_check_shape("status", status, 1, (int64_t[]){1}, "one word");
+}
+
+wm_status wm_check_matrices(const char *name, const wm_tensor *tensor) {
+    if (tensor->rank == 2 || tensor->rank == 3)
+        return WM_OK;
+    return WM_INVALID("%s has shape %s: it must have 2 or 3 dimensions", name,
+                      wm_list(tensor->shape, tensor->rank).text);
+}
+
+wm_view wm_view_of(const wm_tensor *tensor) {
+    if (tensor->type == WM_NONE)
+        return (wm_view){0};
+    int64_t strides[3];
+    for (int place = 1; place <= 3; place++)
+        strides[3 - place] = wm_size_from_end(tensor, place) > 1 ? tensor->strides[tensor->rank - place] : 0;
+    const uint64_t row_starts =
+        (uintptr_t)tensor->data | (uint64_t)((strides[0] | strides[1]) * wm_type_bytes(tensor->type));
+    const bool is_vector = (strides[2] == 1 || wm_size_from_end(tensor, 1) <= 1) && row_starts % 16 == 0;
+    return (wm_view){tensor->data, strides[0], strides[1], strides[2], tensor->type, is_vector};
+}
+
+wm_queue wm_queue_of(const wm_tensor *tensor, const wm_options *options, void *stream) {
+    return (wm_queue){tensor->device_index, stream, !(options->flags & WM_NO_PDL), (i32)options->sm_budget};
+}

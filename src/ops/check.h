@@ -1,0 +1,66 @@
+/* Checks that every operation makes of its arguments. Each failure names the argument, its value and the rule. */
+#pragma once
+#include "base/error.h"
+#include "exec/launch.h"
+
+enum { WM_LARGEST_DIMENSION = INT32_MAX - 65535 };
+
+#define WM_TYPE_BIT(type) (1U << (type))
+enum {
+    FP8_TYPES = WM_TYPE_BIT(WM_E4M3) | WM_TYPE_BIT(WM_E5M2),
+    WIDE_TYPES = WM_TYPE_BIT(WM_BF16) | WM_TYPE_BIT(WM_FP16) | WM_TYPE_BIT(WM_FP32),
+    SCALE_TYPES = WM_TYPE_BIT(WM_FP32) | WM_TYPE_BIT(WM_INT32),
+    INDEX_TYPES = WM_TYPE_BIT(WM_INT32) | WM_TYPE_BIT(WM_INT64),
+    OPTIONAL = WM_TYPE_BIT(WM_NONE),
+};
+
+/* Copies a caller's struct into this version's, zeroing fields that the caller lacks. `first_bytes` is its size in
+ * the first release. A larger struct is accepted only if the fields that this version lacks are zero. */
+wm_status wm_read_struct(const char *name, const void *theirs, size_t first_bytes, void *ours, size_t our_bytes);
+
+/* The reverse, for results: writes no more than `their_bytes`, and leaves that as struct_size. */
+void wm_write_struct(void *theirs, uint32_t their_bytes, const void *ours, size_t our_bytes);
+
+/* The end of a field: a struct's size when that field was its last. */
+#define WM_SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
+
+wm_status wm_read_options(const wm_options *theirs, wm_options *options);
+
+typedef struct {
+    const char *name;
+    const wm_tensor *tensor;
+    unsigned types; /* WM_TYPE_BITs */
+    bool is_output;
+} wm_argument;
+
+/* Types, ranks, sizes, strides, alignment and a common device. The first argument is not optional. */
+wm_status wm_check_tensors(const wm_argument *arguments, size_t count);
+
+/* That there is data, and that no output overlaps anything, except that `alias` may be the very view that it overlaps.
+ */
+wm_status wm_check_memory(const wm_argument *arguments, size_t count, const wm_tensor *alias);
+
+/* `rule` gives the wanted shape in symbols. A tensor that is left out passes. */
+wm_status wm_check_shape(const char *name, const wm_tensor *tensor, int rank, const int64_t *shape, const char *rule);
+
+wm_status wm_check_status_word(const wm_tensor *status);
+
+/* That a tensor is a matrix, or a stack of them. */
+wm_status wm_check_matrices(const char *name, const wm_tensor *tensor);
+
+typedef struct {
+    char text[WM_MAX_RANK * 22 + 3];
+} wm_list_text;
+
+/* Such as "[4, 128]". */
+wm_list_text wm_list(const int64_t *values, int count);
+
+/* Counting from the last dimension, which is 1. Dimensions that the tensor lacks have size 1. */
+static inline i32 wm_size_from_end(const wm_tensor *tensor, int place) {
+    return place <= tensor->rank ? (i32)tensor->shape[tensor->rank - place] : 1;
+}
+
+/* The last three dimensions as group, row and column. */
+wm_view wm_view_of(const wm_tensor *tensor);
+
+wm_queue wm_queue_of(const wm_tensor *tensor, const wm_options *options, void *stream);

@@ -1,0 +1,109 @@
+/* wm_quantize and wm_convert_scales. */
+#include <inttypes.h>
+
+#include "cpu/cpu.h"
+#include "ops/check.h"
+
+static wm_status check_flags(uint32_t flags, uint32_t known) {
+    if (flags & ~known)
+        return WM_FAIL(WM_UNSUPPORTED, "args.flags is 0x%x: it has a bit that this version does not know", flags);
+    return WM_OK;
+}
+
+/* That `tensor` is as many matrices as `like`, each `rows` by `cols`. */
+static wm_status check_like(const char *name, const wm_tensor *tensor, const wm_tensor *like, i32 rows, i32 cols,
+                            const char *rule) {
+    const int64_t shape[] = {wm_size_from_end(like, 3), rows, cols};
+    return wm_check_shape(name, tensor, like->rank, shape + 3 - like->rank, rule);
+}
+
+wm_status wm_quantize(const wm_quantize_args *args, const wm_options *options, void *stream) {
+    wm_quantize_args x;
+    wm_options o;
+    WM_TRY(wm_read_struct("args", args, WM_SIZE_THROUGH(wm_quantize_args, block_cols), &x, sizeof x));
+    WM_TRY(wm_read_options(options, &o));
+    WM_TRY(check_flags(x.flags, WM_POWER_OF_TWO_SCALES));
+    const wm_argument tensors[] = {{"x", &x.x, WIDE_TYPES, false},
+                                   {"data", &x.data, FP8_TYPES, true},
+                                   {"scale", &x.scale, WM_TYPE_BIT(WM_FP32), true}};
+    WM_TRY(wm_check_tensors(tensors, WM_COUNT(tensors)));
+    WM_TRY(wm_check_matrices("x", &x.x));
+    if (x.block_rows < 1 || x.block_cols < 1 || x.block_rows > WM_LARGEST_DIMENSION ||
+        x.block_cols > WM_LARGEST_DIMENSION)
+        return WM_INVALID("block is %" PRId64 " x %" PRId64 ": both sizes must be from 1 to %d", x.block_rows,
+                          x.block_cols, WM_LARGEST_DIMENSION);
+    wm_quantize_params p = {.groups = wm_size_from_end(&x.x, 3),
+                            .rows = wm_size_from_end(&x.x, 2),
+                            .cols = wm_size_from_end(&x.x, 1),
+                            .block_rows = (i32)x.block_rows,
+                            .block_cols = (i32)x.block_cols,
+                            .power_of_two = (x.flags & WM_POWER_OF_TWO_SCALES) != 0};
+    WM_TRY(check_like("data", &x.data, &x.x, p.rows, p.cols, "x's shape"));
+    WM_TRY(check_like("scale", &x.scale, &x.x, wm_ceil_div(p.rows, p.block_rows), wm_ceil_div(p.cols, p.block_cols),
+                      "one value for each block of x"));
+    WM_TRY(wm_check_memory(tensors, WM_COUNT(tensors), NULL));
+    if (p.groups == 0 || p.rows == 0 || p.cols == 0)
+        return WM_OK;
+
+    p.x = wm_view_of(&x.x);
+    p.data = wm_view_of(&x.data);
+    p.scale = wm_view_of(&x.scale);
+    const wm_queue queue = wm_queue_of(&x.x, &o, stream);
+    if (x.x.device == WM_CUDA)
+        return wm_launch_quantize(&queue, &p);
+    wm_cpu_quantize(&p, queue.sm_budget);
+    return WM_OK;
+}
+
+static wm_status check_packable(const wm_convert_params *p) {
+    for (i32 group = 0; group < p->groups; group++)
+        for (i32 row = 0; row < p->rows; row++)
+            for (i32 block = 0; block < p->blocks; block++) {
+                const float scale = wm_get_scale(&p->from, group, row, block);
+                if (wm_to_ue8m0(scale) == UE8M0_NAN)
+                    return WM_INVALID("from holds %.9g in matrix %d, row %d, column %d: UE8M0 holds only powers of two",
+                                      (double)scale, group, row, block);
+            }
+    return WM_OK;
+}
+
+wm_status wm_convert_scales(const wm_convert_scales_args *args, const wm_options *options, void *stream) {
+    wm_convert_scales_args x;
+    wm_options o;
+    WM_TRY(wm_read_struct("args", args, WM_SIZE_THROUGH(wm_convert_scales_args, status), &x, sizeof x));
+    WM_TRY(wm_read_options(options, &o));
+    WM_TRY(check_flags(x.flags, 0));
+    const wm_argument tensors[] = {{"from", &x.from, SCALE_TYPES, false},
+                                   {"to", &x.to, SCALE_TYPES, true},
+                                   {"status", &x.status, WM_TYPE_BIT(WM_INT32) | OPTIONAL, true}};
+    WM_TRY(wm_check_tensors(tensors, WM_COUNT(tensors)));
+    WM_TRY(wm_check_matrices("from", &x.from));
+    WM_TRY(wm_check_matrices("to", &x.to));
+    const bool packs = x.from.type == WM_FP32 && x.to.type == WM_INT32,
+               unpacks = x.from.type == WM_INT32 && x.to.type == WM_FP32;
+    wm_convert_params p = {.status = x.status.type ? x.status.data : NULL,
+                           .groups = wm_size_from_end(&x.from, 3),
+                           .rows = wm_size_from_end(&x.from, 2),
+                           .blocks = wm_size_from_end(unpacks ? &x.to : &x.from, 1),
+                           .cols = wm_size_from_end(&x.to, 1)};
+    if (unpacks)
+        WM_TRY(check_like("from", &x.from, &x.to, wm_size_from_end(&x.to, 2), wm_ceil_div(p.blocks, 4),
+                          "a word for every four scales of to"));
+    else
+        WM_TRY(check_like("to", &x.to, &x.from, p.rows, packs ? wm_ceil_div(p.blocks, 4) : p.blocks,
+                          packs ? "a word for every four scales of from" : "from's shape"));
+    WM_TRY(wm_check_status_word(&x.status));
+    WM_TRY(wm_check_memory(tensors, WM_COUNT(tensors), NULL));
+    if (p.groups == 0 || p.rows == 0 || p.cols == 0)
+        return WM_OK;
+
+    p.from = wm_view_of(&x.from);
+    p.to = wm_view_of(&x.to);
+    const wm_queue queue = wm_queue_of(&x.from, &o, stream);
+    if (x.from.device == WM_CUDA)
+        return wm_launch_convert_scales(&queue, &p);
+    if (packs && !p.status)
+        WM_TRY(check_packable(&p));
+    wm_cpu_convert_scales(&p);
+    return WM_OK;
+}

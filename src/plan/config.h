@@ -1,0 +1,35 @@
+/* The choices that make a plan, and their name: "tall:256x128,split=1,stages=4,...". Names are stored in tuning files,
+ * so a setting keeps its name and meaning for good. One left out of a name is the planner's to choose. */
+#pragma once
+#include "shared/portable.h"
+#include "warpmill.h"
+
+enum { CHOOSE = -1 };
+
+/* Each setting with its least and greatest value. docs/planning.md says what they mean. */
+#define WM_SETTINGS(SETTING)                                                                                           \
+    SETTING(split, 1, 8)                                                                                               \
+    SETTING(pair, 0, 2)                                                                                                \
+    SETTING(room, 1, 4)                                                                                                \
+    SETTING(resident, 1, 4)                                                                                            \
+    SETTING(stages, 2, 16)                                                                                             \
+    SETTING(staging, 0, 8)                                                                                             \
+    SETTING(box, 8, 256)                                                                                               \
+    SETTING(band, 1, 1024)                                                                                             \
+    SETTING(tail, 1, 4)                                                                                                \
+    SETTING(prefetch, 0, 64)                                                                                           \
+    SETTING(evict, 0, 2)                                                                                               \
+    SETTING(ahead, 0, 1)
+
+typedef struct {
+    i32 kernel, tile_m, tile_n;
+#define WM_DECLARE_SETTING(name, least, greatest) i32 name;
+    WM_SETTINGS(WM_DECLARE_SETTING)
+#undef WM_DECLARE_SETTING
+} wm_config;
+
+/* With every setting left to choose. A kernel of CHOOSE stands for no config at all. */
+wm_config wm_open_config(i32 kernel, i32 tile_m, i32 tile_n);
+
+wm_status wm_parse_config(const char *name, wm_config *config);
+void wm_name_config(const wm_config *config, char *name, size_t capacity);

@@ -1,0 +1,28 @@
+/* The planner: a pure function from a problem and a device to a plan. No I/O, no globals, no CUDA. */
+#pragma once
+#include "base/device.h"
+#include "plan/config.h"
+#include "plan/problem.h"
+#include "shared/schedule.h"
+#include "shared/spec.h"
+
+typedef struct {
+    wm_config config; /* with nothing left to choose */
+    wm_spec spec;
+    i32 workers, cluster_blocks, threads, shared_bytes;
+
+    double estimated_us;
+    const char *reason; /* what bounds its time, or why the faster families declined */
+} wm_plan;
+
+/* The plan with the least estimate. There always is one. */
+wm_plan wm_best_plan(const wm_problem *problem, const wm_device *device);
+
+/* Makes the choices that `config` leaves open. WM_UNSUPPORTED if it cannot run the problem. */
+wm_status wm_plan_config(const wm_problem *problem, const wm_device *device, const wm_config *config, wm_plan *plan);
+
+/* Every candidate, least estimate first. The caller frees *plans. */
+wm_status wm_list_plans(const wm_problem *problem, const wm_device *device, wm_plan **plans, size_t *count);
+
+/* Fills in what the plan decides of a schedule whose m and n are set and not zero. */
+void wm_plan_schedule(const wm_plan *plan, i32 layout, wm_schedule *schedule);

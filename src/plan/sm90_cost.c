@@ -1,0 +1,189 @@
+/* The time of a plan is a fixed part, plus the longer of the busiest SM's time and the memory system's. The terms
+ * follow the hardware; their weights are fitted to measurements. Times are in nanoseconds. */
+#include "plan/sm90_cost.h"
+
+#include <math.h>
+
+#include "shared/sm90_shape.h"
+
+const wm_cost_weights wm_fitted_weights = {
+#define WEIGHT(name, value, meaning) .name = (value),
+#include "plan/sm90_weights.h"
+#undef WEIGHT
+};
+
+enum { GROUP_SAMPLES = 8 };
+
+typedef struct {
+    const wm_problem *problem;
+    const wm_config *config;
+    const wm_cost_weights *w;
+    wm_sm90_shape shape;
+    wm_tiling tiling;
+    double steps;                                  /* of one tile in one block */
+    double sharing;                                /* blocks on the busiest SM */
+    double tile_ns[MAX_TILE_ROWS / SLAB_ROWS + 1]; /* by the number of slabs */
+} model;
+
+/* Work that overlaps is never hidden entirely. */
+static double overlap(double a, double b, double blend) {
+    const double longer = a > b ? a : b, shorter = a > b ? b : a;
+    const double ratio = shorter / (longer + 1e-9);
+    return longer + blend * shorter * ratio * ratio * ratio;
+}
+
+static double step_ns(const model *m, i32 slabs, double rows) {
+    const wm_cost_weights *w = m->w;
+    const wm_config *c = m->config;
+    const wm_sm90_shape *s = &m->shape;
+    const bool is_tall = c->kernel == KERNEL_TALL;
+    const double pieces = is_tall ? slabs << s->is_wide : s->consumers;
+    const double own_pieces = is_tall ? wm_ceil_div(slabs, s->consumers) << s->is_wide : 1;
+    const double scales = is_tall ? (double)s->wgmma_n / wm_max(8, s->scale_cols) * w->scale_unit : 0;
+    const double shared = (pieces * (SLAB_ROWS + s->wgmma_n) + rows + c->tile_n) * w->shared;
+    double busy = overlap(pieces * (s->wgmma_n * w->tensor + scales), shared, w->unit_blend) +
+                  (is_tall ? 0 : pieces * w->skinny_step);
+    double chain = is_tall ? own_pieces * (w->chain + s->wgmma_n * w->chain_col + scales)
+                           : w->skinny_chain + s->wgmma_n * w->skinny_chain_row;
+    if (m->problem->a_type == TYPE_BF16) {
+        busy += c->tile_m * w->quantize_row;
+        chain = fmax(chain, w->quantize + c->tile_m * w->quantize_row);
+    }
+    const double boxes = 1 + ceil(rows / c->box / (c->pair == PAIR_ACROSS ? 2 : 1));
+    chain = fmax(fmax(chain, boxes * w->box),
+                 (m->problem->group_rows > 256 ? w->l2_latency : w->memory_latency) / (c->stages - w->busy_stages));
+    return overlap(busy * m->sharing, chain, w->chain_blend) * (s->consumers == 3 ? w->three_consumers : 1) *
+           (own_pieces > 1 ? w->two_pieces : 1) * (c->pair ? w->paired_step : 1);
+}
+
+static void time_tiles(model *m) {
+    const wm_cost_weights *w = m->w;
+    const wm_config *c = m->config;
+    const i32 slab_rows = wm_slab_rows(m->tiling);
+    const i32 rounds = c->staging ? wm_ceil_div(m->shape.wgmma_n, c->staging * m->shape.chunk_cols) : 1;
+    for (i32 slabs = 1; slabs <= c->tile_m / slab_rows; slabs++) {
+        const double rows = wm_min(slabs * slab_rows, m->problem->m), results = rows * c->tile_n / 128;
+        const double own_pieces = wm_ceil_div(slabs, m->shape.consumers) << m->shape.is_wide;
+        const double stores = results * (c->staging ? w->store : w->direct_store) * m->sharing;
+        const double own_stores = own_pieces * (m->shape.wgmma_n * w->store_chain + (rounds - 1) * w->store_round);
+        const double ns = m->steps * step_ns(m, slabs, rows) + w->tile +
+                          (c->split > 1 ? 0 : overlap(stores, own_stores, w->chain_blend));
+        m->tile_ns[slabs] = m->problem->layout == LAYOUT_DENSE ? ns : overlap(ns, w->find_tile, w->chain_blend);
+    }
+}
+
+/* Sums over the tiles of one column. */
+typedef struct {
+    double tile_rows, slabs, ns, longest_ns, weight_reads;
+} column;
+
+static i32 block_slabs(const model *m, i32 worker_slabs) {
+    return m->config->pair == PAIR_DOWN ? (worker_slabs + 1) / 2 : worker_slabs;
+}
+
+static void add_segment(const model *m, i32 rows, double count, column *sum) {
+    if (rows <= 0)
+        return;
+    const i32 slabs = wm_ceil_div(rows, wm_slab_rows(m->tiling)),
+              tile_rows = wm_ceil_div(rows, wm_worker_rows(m->tiling));
+    const i32 each = slabs / tile_rows, taller = slabs % tile_rows;
+    const double low_ns = m->tile_ns[block_slabs(m, each)], high_ns = m->tile_ns[block_slabs(m, each + (taller > 0))];
+    sum->tile_rows += count * tile_rows;
+    sum->slabs += count * slabs;
+    sum->ns += count * (taller * high_ns + (tile_rows - taller) * low_ns);
+    sum->longest_ns = fmax(sum->longest_ns, high_ns);
+    sum->weight_reads += count * (1 + m->w->memory_reread * wm_min(tile_rows - 1, 8));
+}
+
+/* The groups' sizes are on the device, so they are taken to be spread evenly about the guess. */
+static column column_of(const model *m) {
+    const wm_problem *p = m->problem;
+    const bool is_masked = p->layout == LAYOUT_MASKED;
+    column sum = {0};
+    if (p->layout == LAYOUT_DENSE) {
+        add_segment(m, p->m, 1, &sum);
+        return sum;
+    }
+    const double mean = p->group_rows * (is_masked ? m->w->masked_fill : 1),
+                 spread = is_masked ? m->w->masked_spread : m->w->group_spread;
+    for (i32 i = 0; i < GROUP_SAMPLES; i++) {
+        const double rows = fmin(p->m, ceil(mean * (1 + spread * ((2.0 * i + 1) / GROUP_SAMPLES - 1))));
+        add_segment(m, (i32)rows, (double)p->groups / GROUP_SAMPLES, &sum);
+    }
+    return sum;
+}
+
+static double busiest_worker_ns(const model *m, const column *sum, double cols, double workers) {
+    const double tiles = sum->tile_rows * cols, mean_ns = sum->ns / sum->tile_rows;
+    if (m->problem->layout != LAYOUT_DENSE)
+        return fmax(sum->longest_ns, tiles * mean_ns / workers + m->w->uneven_groups * mean_ns);
+    const double earlier_waves = ceil(tiles / workers) - 1;
+    const i32 slabs = (i32)ceil(sum->slabs / sum->tile_rows);
+    return earlier_waves * mean_ns + m->tile_ns[block_slabs(m, wm_ceil_div(slabs, m->config->tail))];
+}
+
+static double fixed_ns(const model *m, bool next_has_room) {
+    const wm_cost_weights *w = m->w;
+    const wm_config *c = m->config;
+    const double sums = (double)wm_min(c->tile_m, m->problem->m) * c->tile_n / 128;
+    return w->launch +
+           (next_has_room ? 0
+            : c->room > 1 ? w->staggered_launch
+                          : w->late_launch) +
+           (c->pair ? w->pair_launch : 0) + (c->kernel == KERNEL_TALL ? w->tall_launch : 0) +
+           w->first_stage * m->shape.stage_bytes / 1024 * m->sharing +
+           (c->split > 1 ? w->split + w->split_block * c->split + w->split_sums * sums * m->sharing : 0);
+}
+
+void wm_sm90_estimate(const wm_problem *p, const wm_device *device, const wm_cost_weights *w, wm_plan *plan) {
+    const wm_config *c = &plan->config;
+    const double blocks = (double)plan->workers * plan->cluster_blocks;
+    /* A cluster lies within one GPC, so large ones leave SMs unused. */
+    const double stranded[] = {
+        0, 0, 0, w->stranded_3, w->stranded_4, w->stranded_6, w->stranded_6, w->stranded_8, w->stranded_8};
+    const double load = blocks / device->sms / (1 - stranded[c->split] / (c->room > 2 ? 2 : 1));
+    const double per_sm =
+        c->split > 2 ? fmax(1, floor(load) + fmin(1, (load - floor(load)) / w->stranded_ramp)) : ceil(load);
+    const double spare_room = c->room - per_sm;
+    model m = {p,
+               c,
+               w,
+               wm_sm90_shape_of(plan->spec),
+               wm_tiling_of(plan->spec),
+               wm_ceil_div(wm_ceil_div(p->k, SCALE_BLOCK), c->split),
+               fmin(per_sm, c->room) +
+                   (spare_room > 0 ? (c->split > 1 ? w->cluster_crowding : w->crowding) * fmin(1, load) : 0),
+               {0}};
+    time_tiles(&m);
+    const column sum = column_of(&m);
+    plan->estimated_us = 0;
+    plan->reason = "there is nothing to do";
+    if (sum.tile_rows == 0 || p->n == 0)
+        return;
+
+    const double cols = wm_ceil_div(p->n, wm_worker_cols(m.tiling)), rows = sum.slabs * wm_slab_rows(m.tiling);
+    const double loaded_rows = fmin(rows, p->layout == LAYOUT_DENSE ? p->m : rows);
+    const double l2_kb =
+        (loaded_rows * cols + sum.tile_rows * p->n) * p->k / 1024 * (c->split > 1 ? w->l2_unshared : 1);
+    const double tensor_ns =
+        c->kernel == KERNEL_TALL ? sum.slabs * p->n * p->k / SCALE_BLOCK * w->tensor / device->sms : 0;
+    const double worker_ns =
+        busiest_worker_ns(&m, &sum, cols, plan->workers) * (1 + w->overflow * fmax(0, -spare_room));
+    const double sm_ns = overlap(worker_ns, l2_kb * w->l2, w->unit_blend) +
+                         w->power * tensor_ns * tensor_ns / worker_ns + l2_kb * w->l2_power;
+
+    const double active = fmin(blocks, sum.tile_rows * cols * plan->cluster_blocks), weight_bytes = (double)p->n * p->k;
+    const double step_bytes =
+        active * c->tile_n * SCALE_BLOCK / (c->pair == PAIR_DOWN ? 2 : fmin(sum.tile_rows / p->groups, c->band));
+    const double flight_mb = step_bytes * c->stages / 1e6, valid_rows = (double)p->groups * p->group_rows;
+    const double saved_bytes = fmin(step_bytes * c->prefetch, weight_bytes) * w->prefetch * (c->room > 1 ? 1 : 0.5);
+    const double read_bytes = sum.weight_reads * weight_bytes + valid_rows * p->k - saved_bytes;
+    const double memory_ns = (read_bytes * w->memory * (1 + w->memory_depth / flight_mb + w->memory_flood * flight_mb) +
+                              valid_rows * p->n * wm_type_bytes(p->d_type) * w->memory_write) /
+                             device->memory_gb_per_s;
+
+    plan->estimated_us = (fixed_ns(&m, blocks * 2 <= device->sms * c->room) +
+                          overlap(sm_ns, memory_ns, w->memory_blend) + w->in_turn * fmin(sm_ns, memory_ns)) /
+                         1e3;
+    plan->reason = sm_ns > memory_ns ? "bound by the SMs" : "bound by memory";
+}

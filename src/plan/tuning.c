@@ -1,0 +1,143 @@
+#include "plan/tuning.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "plan/family.h"
+
+enum { FORMAT = 1 };
+
+static const struct {
+    const char *label;
+    size_t offset;
+} FIELDS[] = {
+    {" rows=", offsetof(wm_tuned_plan, group_rows)},
+    {" n=", offsetof(wm_tuned_plan, n)},
+    {" k=", offsetof(wm_tuned_plan, k)},
+    {" groups=", offsetof(wm_tuned_plan, groups)},
+    {" sms=", offsetof(wm_tuned_plan, sms)},
+};
+
+const char *wm_operation_name(i32 layout) {
+    static const char *const NAMES[] = {"fp8-gemm", "fp8-contiguous", "fp8-offsets", "fp8-masked"};
+    return NAMES[layout];
+}
+
+wm_status wm_add_tuned_plan(wm_tuning *tuning, const wm_tuned_plan *entry) {
+    size_t at = 0;
+    while (at < tuning->count && memcmp(&tuning->entries[at], entry, offsetof(wm_tuned_plan, config)) != 0)
+        at++;
+    if (at == tuning->count) {
+        wm_tuned_plan *grown = realloc(tuning->entries, (at + 1) * sizeof *grown);
+        if (!grown)
+            return WM_NO_MEMORY();
+        tuning->entries = grown;
+        tuning->count++;
+    }
+    tuning->entries[at] = *entry;
+    return WM_OK;
+}
+
+static wm_status parse_entry(const char *line, wm_tuning *tuning) {
+    wm_tuned_plan entry = {0};
+    while (entry.layout <= LAYOUT_MASKED && !wm_skip(&line, wm_operation_name(entry.layout)))
+        entry.layout++;
+    bool is_right = entry.layout <= LAYOUT_MASKED;
+    for (size_t i = 0; is_right && i < WM_COUNT(FIELDS); i++) {
+        int64_t value = 0;
+        is_right = wm_skip(&line, FIELDS[i].label) && wm_read_number(&line, INT32_MAX, &value);
+        *(i32 *)((char *)&entry + FIELDS[i].offset) = (i32)value;
+    }
+    if (!is_right || !wm_skip(&line, " "))
+        return WM_INVALID("it is not an operation, its sizes and a plan");
+    WM_TRY(wm_parse_config(line, &entry.config));
+    return wm_add_tuned_plan(tuning, &entry);
+}
+
+static void write_heading(const wm_device *device, wm_text *text) {
+    wm_append(text, "warpmill-tuning %d\ncard sm_%d sms=%d %s\n", FORMAT, device->arch, device->sms, device->name);
+}
+
+/* Copies the lines above the checksum to `body`, tidied, so that saving the file another way does not damage it. */
+static wm_status check_whole(char *text, wm_text *body) {
+    wm_lines lines = {text, 0};
+    const char *line = wm_next_line(&lines), *at = line;
+    int64_t format = 0;
+    if (!line || !wm_skip(&at, "warpmill-tuning ") || !wm_read_number(&at, INT32_MAX, &format))
+        return WM_INVALID("it does not start with \"warpmill-tuning\" and a format");
+    if (format != FORMAT)
+        return WM_INVALID("it has format %d, and this version reads format %d", (int)format, FORMAT);
+    for (; line && !wm_skip(&line, "sha256 "); line = wm_next_line(&lines))
+        wm_append(body, "%s\n", line);
+    if (body->failed)
+        return WM_NO_MEMORY();
+    if (!line)
+        return WM_INVALID("it is damaged: the checksum on its last line is missing");
+    if (strcmp(line, wm_sha256(body->data, body->length).hex) != 0 || wm_next_line(&lines))
+        return WM_INVALID("it is damaged: its checksum does not match");
+    return WM_OK;
+}
+
+static wm_status parse_body(char *body, const wm_device *device, wm_tuning *tuning) {
+    wm_text heading = {0};
+    write_heading(device, &heading);
+    if (heading.failed)
+        return WM_NO_MEMORY();
+    wm_lines theirs = {body, 0}, ours = {heading.data, 0};
+    wm_next_line(&theirs);
+    wm_next_line(&ours);
+    const char *card = wm_next_line(&theirs), *our_card = wm_next_line(&ours);
+    wm_status status = WM_OK;
+    if (!card || strcmp(card, our_card) != 0)
+        status = WM_INVALID("it is for another card: it says \"%s\", and this is \"%s\"", card ? card : "", our_card);
+    for (const char *line; status == WM_OK && (line = wm_next_line(&theirs));)
+        if ((status = parse_entry(line, tuning)) != WM_OK)
+            wm_set_error("in \"%s\", %s", line, wm_last_error());
+    free(heading.data);
+    return status;
+}
+
+wm_status wm_parse_tuning(char *text, size_t bytes, const wm_device *device, wm_tuning *tuning) {
+    wm_text body = {0};
+    wm_status status = strlen(text) == bytes ? check_whole(text, &body) : WM_INVALID("it is not UTF-8 text");
+    if (status == WM_OK)
+        status = parse_body(body.data, device, tuning);
+    free(body.data);
+    if (status != WM_OK) {
+        free(tuning->entries);
+        *tuning = (wm_tuning){0};
+    }
+    return status;
+}
+
+void wm_write_tuning(const wm_tuning *tuning, const wm_device *device, wm_text *text) {
+    write_heading(device, text);
+    for (size_t i = 0; i < tuning->count; i++) {
+        const wm_tuned_plan *entry = &tuning->entries[i];
+        char name[sizeof((wm_plan_info *)0)->name];
+        wm_name_config(&entry->config, name, sizeof name);
+        wm_append(text, "%s", wm_operation_name(entry->layout));
+        for (size_t j = 0; j < WM_COUNT(FIELDS); j++)
+            wm_append(text, "%s%d", FIELDS[j].label, *(const i32 *)((const char *)entry + FIELDS[j].offset));
+        wm_append(text, " %s\n", name);
+    }
+    if (!text->failed)
+        wm_append(text, "sha256 %s\n", wm_sha256(text->data, text->length).hex);
+}
+
+static bool covers(i32 tuned, i32 wanted) { return tuned >= wanted && tuned - wanted <= wanted / 4; }
+
+const wm_config *wm_find_tuned_plan(const wm_tuning *tuning, const wm_problem *problem, const wm_device *device) {
+    const wm_tuned_plan *nearest = NULL;
+    for (size_t i = 0; i < tuning->count; i++) {
+        const wm_tuned_plan *e = &tuning->entries[i];
+        if (e->layout == problem->layout && e->n == problem->n && e->k == problem->k && e->groups == problem->groups &&
+            e->sms == wm_usable_sms(problem, device) && covers(e->group_rows, problem->group_rows) &&
+            (!nearest || e->group_rows < nearest->group_rows))
+            nearest = e;
+    }
+    return nearest ? &nearest->config : NULL;
+}
