@@ -30,6 +30,7 @@ include(cmake/FindWheels.cmake)
 # NVRTC is opened at run time. Binaries look for it where it was found while they are in the build folder, and beside
 # the package once in a wheel.
 get_filename_component(CMAKE_BUILD_RPATH "${WARPMILL_NVRTC_INCLUDE}/../lib" ABSOLUTE)
+list(APPEND CMAKE_BUILD_RPATH "${CMAKE_BUILD_RPATH}/../../cuda_nvrtc/lib")
 if(SKBUILD)
   set(CMAKE_INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/cuda_nvrtc/lib")
 endif()
@@ -94,6 +95,9 @@ if(WARPMILL_TESTS)
   add_subdirectory(tests/c)
   add_executable(example_grouped_gemm examples/grouped_gemm.c)
   target_link_libraries(example_grouped_gemm PRIVATE warpmill::warpmill)
+  # bench/stored_sweeps.py builds this itself; here it is only kept compiling.
+  add_library(cost_model OBJECT bench/cost_model.c)
+  target_link_libraries(cost_model PRIVATE warpmill_internals)
   add_test(NAME example COMMAND example_grouped_gemm)
 endif()
 

@@ -1,5 +1,6 @@
 /* The shipped cost model with its weights as an argument, for fit_cost.py. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/error.h"
 #include "plan/sm90_cost.h"
@@ -35,10 +36,21 @@ WM_API bool add_plan(const int32_t *sizes, const char *name) {
     return true;
 }
 
-WM_API void estimate_all(const wm_cost_weights *weights, double *microseconds) {
+WM_API int trait_count(void) { return CORRECTION_INPUTS; }
+WM_API int unit_count(void) { return CORRECTION_UNITS; }
+
+/* As the library does it, with the saved weights and the correction. */
+WM_API void estimate_all(double *microseconds) {
     for (size_t i = 0; i < count; i++) {
-        wm_plan plan = plans[i].plan;
-        wm_sm90_estimate(&plans[i].problem, &plans[i].device, weights, &plan);
-        microseconds[i] = plan.estimated_us;
+        wm_sm90_estimate(&plans[i].problem, &plans[i].device, &plans[i].plan);
+        microseconds[i] = plans[i].plan.estimated_us;
+    }
+}
+
+WM_API void apply_formula(const wm_cost_weights *weights, double *microseconds, float *traits) {
+    for (size_t i = 0; i < count; i++) {
+        const wm_estimate estimate = wm_sm90_formula(&plans[i].problem, &plans[i].device, weights, &plans[i].plan);
+        microseconds[i] = estimate.microseconds;
+        memcpy(traits + i * CORRECTION_INPUTS, estimate.traits, sizeof estimate.traits);
     }
 }

@@ -1,111 +1,119 @@
-"""Fits the planner's cost model to the sweeps in bench/timings. Needs no GPU; needs scipy and a C compiler.
+"""Fits the planner's cost model to the sweeps in bench/sweeps. Needs scipy, torch and a C compiler, and no GPU.
 
-It prints the regret (the chosen plan's time over the best measured one's) on shapes that the fit has not seen: each
-fold leaves out every shape with some of the N x K pairs. With --write it then fits all of them and saves the weights.
+It prints the regret (the chosen plan's time over the fastest measured one's) on shapes that the fit has not seen: each
+fold leaves out all shapes with some of the N x K pairs, on both cards. --write then fits everything and saves it.
 """
 
 import argparse
-import ctypes
-import gzip
-import json
 import re
-import subprocess
-import tempfile
+import textwrap
 import zlib
-from pathlib import Path
 
 import numpy as np
+import torch
 from scipy.optimize import least_squares
+from stored_sweeps import ROOT, Sweeps
 
-ROOT = Path(__file__).resolve().parents[1]
-WEIGHTS_FILE = ROOT / "src/plan/sm90_weights.h"
+FORMULA_FILE = ROOT / "src/plan/sm90_weights.h"
+NETWORK_FILE = ROOT / "src/plan/correction_weights.inc"
 WEIGHT = re.compile(r"^(WEIGHT\(\w+, )([^,]+)", re.MULTILINE)
-LAYOUTS = ("dense", "ids", "offsets", "counts")
-GB_PER_S = {"H100": 3352, "H200": 4814}
 
 
-def build_model(folder):
-    sources = [ROOT / "bench/cost_model.c", *(ROOT / "src/plan").glob("*.c"), *(ROOT / "src/base").glob("*.c")]
-    includes = [f"-I{ROOT / name}" for name in ("include", "src", "kernels")]
-    flags = ["-O3", "-ffast-math", "-march=native", "-shared", "-fPIC", "-fvisibility=hidden", "-D_GNU_SOURCE"]
-    subprocess.run(["cc", *flags, *includes, *sources, "-lm", "-o", f"{folder}/model.so"], check=True)
-    model = ctypes.CDLL(f"{folder}/model.so")
-    model.add_plan.restype = ctypes.c_bool
-    return model
+def importance(sweeps):
+    """Sums to 1 over each shape. A plan far from the fastest only needs to be known as slow."""
+    values = np.exp(-sweeps.excess / 0.25)
+    return values / np.add.reduceat(values, sweeps.starts)[sweeps.shape_of]
 
 
-def read_sweeps():
-    for path in sorted((ROOT / "bench/timings").glob("*.jsonl.gz")):
-        with gzip.open(path, "rt") as lines:
-            yield from map(json.loads, lines)
+def fit_formula(sweeps, start, used):
+    matters = importance(sweeps)
+
+    def residuals(log_weights):
+        error = sweeps.formula(np.exp(log_weights))[0] - sweeps.measured
+        shared = np.add.reduceat(error * matters, sweeps.starts)  # changes no choice, so it counts for less
+        own = (error - shared[sweeps.shape_of]) * np.sqrt(matters)
+        return np.concatenate([own[used[sweeps.shape_of]], 0.5 * shared[used], 0.03 * (log_weights - np.log(start))])
+
+    def jacobian(x, step=0.01):  # wide enough to see across the formula's roundings
+        here = residuals(x)
+        return np.stack([(residuals(x + step * unit) - here) / step for unit in np.eye(len(x))], axis=1)
+
+    return np.exp(least_squares(residuals, np.log(start), jacobian, max_nfev=10).x)
 
 
-class Sweeps:
-    def __init__(self, model):
-        self.model, self.shapes, self.names = model, list(read_sweeps()), []
-        times, starts = [], []
-        for shape in self.shapes:
-            bandwidth = next(value for card, value in GB_PER_S.items() if card in shape["card"])
-            sizes = [shape[key] for key in ("buffer_rows", "n", "k", "groups", "expected_m", "bf16")]
-            sizes = (ctypes.c_int32 * 8)(LAYOUTS.index(shape["layout"]), *sizes, bandwidth)
-            starts.append(len(times))
-            names = [name for name in shape["us"] if model.add_plan(sizes, name.encode())]
-            self.names += names
-            times += [shape["us"][name] for name in names]
-        self.log_us, self.starts = np.log(times), np.array(starts)
-        self.shape_of = np.repeat(np.arange(len(starts)), np.diff([*starts, len(times)]))
-        self.excess = self.log_us - np.minimum.reduceat(self.log_us, self.starts)[self.shape_of]
-
-    def log_estimates(self, weights):
-        microseconds = np.empty_like(self.log_us)
-        self.model.estimate_all(weights.ctypes, microseconds.ctypes)
-        return np.log(microseconds)
-
-    def regrets(self, weights):
-        estimates = np.split(self.log_estimates(weights), self.starts[1:])
-        return np.expm1([self.excess[start + e.argmin()] for start, e in zip(self.starts, estimates, strict=True)])
-
-    def _soft_choice(self, estimates, softness):
-        odds = np.exp((np.minimum.reduceat(estimates, self.starts)[self.shape_of] - estimates) / softness)
-        return odds / np.add.reduceat(odds, self.starts)[self.shape_of]
-
-    def fit(self, start, used):
-        """First the times of the plans that matter, then also the choice among them."""
-        matters = np.exp(-self.excess / 0.25)
-        matters /= np.add.reduceat(matters, self.starts)[self.shape_of]
-
-        def residuals(log_weights, choice):
-            estimates = self.log_estimates(np.exp(log_weights))
-            error = estimates - self.log_us
-            bias = np.add.reduceat(error * matters, self.starts)
-            regret = np.add.reduceat(self._soft_choice(estimates, 0.012) * self.excess, self.starts)
-            ranking = np.sqrt(np.add.reduceat((error - bias[self.shape_of]) ** 2 * matters, self.starts))
-            drift = 0.01 * (log_weights - np.log(start))
-            plans = (
-                ((error - bias[self.shape_of]) * np.sqrt(matters))[used[self.shape_of]] if not choice else ranking[used]
-            )
-            return np.concatenate([plans, 0.4 * bias[used], choice * regret[used], drift])
-
-        log_weights = np.log(start)
-        for choice in (0, 3):
-            log_weights = least_squares(
-                residuals, log_weights, args=(choice,), diff_step=None, max_nfev=25, jac=_jacobian(residuals)
-            ).x
-        return np.exp(log_weights)
+def squash(x):
+    return x / (1 + x.abs())
 
 
-def _jacobian(residuals, step=0.01):
-    """By differences wide enough to see across the model's roundings."""
+class Network:
+    """The twin of src/plan/correction.c, trained on inputs scaled to unit variance."""
 
-    def jacobian(x, *arguments):
-        here = residuals(x, *arguments)
-        return np.stack([(residuals(x + step * unit, *arguments) - here) / step for unit in np.eye(len(x))], axis=1)
+    def __init__(self, traits, units):
+        self.least, self.greatest = traits.amin(0), traits.amax(0)
+        self.mean, self.spread = traits.mean(0), traits.std(0)
+        torch.manual_seed(0)
+        self.inner, self.outer = torch.nn.Linear(traits.shape[1], units), torch.nn.Linear(units, 1)
 
-    return jacobian
+    def log_factor(self, traits):
+        scaled = (traits.clamp(self.least, self.greatest) - self.mean) / self.spread
+        return 0.3 * squash(self.outer(squash(self.inner(scaled))))[:, 0]
+
+    def as_c(self):
+        inner = self.inner.weight.T / self.spread[:, None]
+        fields = {
+            "least": self.least,
+            "greatest": self.greatest,
+            "inner": inner,
+            "inner_bias": self.inner.bias - self.mean @ inner,
+            "outer": self.outer.weight[0],
+            "outer_bias": self.outer.bias[0],
+        }
+
+        def text(x):
+            return "{" + ", ".join(map(text, x)) + "}" if x.dim() else f"{x.item():.4f}F"
+
+        lines = [textwrap.fill(f".{name} = {text(value)},", 120) for name, value in fields.items()]
+        return "\n".join(["/* Written by bench/fit_cost.py. */", *lines, ""])
+
+
+def fit_network(sweeps, estimates, traits, used, steps=2000):
+    keep = used[sweeps.shape_of]
+    shape_of = torch.tensor(np.cumsum(used) - 1)[sweeps.shape_of[keep]]
+    error, excess, matters, estimates, traits = (
+        torch.tensor(x[keep]).float()
+        for x in (estimates - sweeps.measured, sweeps.excess, importance(sweeps), estimates, traits)
+    )
+    network = Network(traits, sweeps.model.unit_count())
+    parameters = [*network.inner.parameters(), *network.outer.parameters()]
+    optimiser = torch.optim.AdamW(parameters, weight_decay=0.05)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.02, total_steps=steps)
+
+    def total(values):
+        return torch.zeros(int(used.sum())).index_add(0, shape_of, values)
+
+    for _ in range(steps):
+        corrected = error + network.log_factor(traits)
+        shared = total(corrected * matters)
+        own = corrected - shared[shape_of]
+        odds = torch.exp((-(own + excess) / 0.015).clamp(-40, 40))
+        regret = total(odds * excess) / total(odds)  # of a choice that is blurred, to give it a slope
+        loss = total(own**2 * matters).mean() + 0.1 * (shared**2).mean() + 0.02 * regret.mean()
+        optimiser.zero_grad()
+        (100 * loss).backward()
+        optimiser.step()
+        schedule.step()
+    return network
+
+
+def fit(sweeps, start, used):
+    weights = fit_formula(sweeps, start, used)
+    estimates, traits = sweeps.formula(weights)
+    network = fit_network(sweeps, estimates, traits, used)
+    return weights, network, estimates, estimates + network.log_factor(torch.tensor(traits)).detach().numpy()
 
 
 def report(title, sweeps, regrets):
-    print(title)
+    print(f"{title}: mean regret {regrets.mean():.1%}")
     for card in sorted({shape["card"] for shape in sweeps.shapes}):
         for kind in ("dense", "grouped"):
             mine = [s["card"] == card and (s["layout"] == "dense") == (kind == "dense") for s in sweeps.shapes]
@@ -119,20 +127,19 @@ def main():
     parser.add_argument("--folds", type=int, default=4)
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
-    text = WEIGHTS_FILE.read_text()
+    sweeps, text = Sweeps(), FORMULA_FILE.read_text()
     start = np.array([float(value) for _, value in WEIGHT.findall(text)])
-    with tempfile.TemporaryDirectory() as folder:
-        sweeps = Sweeps(build_model(folder))
-    report("Regret of the saved weights", sweeps, sweeps.regrets(start))
     if options.folds:
         fold_of = np.array([zlib.crc32(f"{s['n']}x{s['k']}".encode()) % options.folds for s in sweeps.shapes])
-        by_fold = [sweeps.regrets(sweeps.fit(start, fold_of != fold)) for fold in range(options.folds)]
-        report("Regret on shapes left out of the fit", sweeps, np.choose(fold_of, by_fold))
+        fits = [fit(sweeps, start, fold_of != fold) for fold in range(options.folds)]
+        for title, which in ("Unseen shapes, formula alone", 2), ("Unseen shapes", 3):
+            report(title, sweeps, np.choose(fold_of, [sweeps.regrets(result[which]) for result in fits]))
     if options.write:
-        weights = sweeps.fit(start, np.ones(len(sweeps.shapes), bool))
-        report("Regret of the new weights", sweeps, sweeps.regrets(weights))
+        weights, network, _, estimates = fit(sweeps, start, np.ones(len(sweeps.shapes), bool))
+        report("Fitted shapes", sweeps, sweeps.regrets(estimates))
         values = iter(weights)
-        WEIGHTS_FILE.write_text(WEIGHT.sub(lambda match: f"{match[1]}{next(values):.4g}", text))
+        FORMULA_FILE.write_text(WEIGHT.sub(lambda match: f"{match[1]}{next(values):.4g}", text))
+        NETWORK_FILE.write_text(network.as_c())
 
 
 if __name__ == "__main__":

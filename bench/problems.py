@@ -1,5 +1,6 @@
 """Benchmark problems: their sizes, and their random operands on the GPU."""
 
+import copy
 import functools
 import itertools
 import math
@@ -91,9 +92,15 @@ class Problem:
         self.b = [(data, b_scale) for data in random_fp8(self.copies, *groups, shape.n, shape.k)]
         self.d = torch.empty(*lead, shape.n, dtype=torch.bfloat16, device="cuda")
 
+    def first_rows(self, m):
+        """A smaller dense problem in the same memory."""
+        part = copy.copy(self)
+        part.a, part.d = (self.a[0][:m], self.a[1][:m]), self.d[:m]
+        return part
+
     def warpmill(self, **options):
         """A function that runs the problem with a given copy of the weights."""
-        return lambda copy: warpmill.fp8_gemm(self.a, self.b[copy], out=self.d, **self.arguments, **options)
+        return lambda which: warpmill.fp8_gemm(self.a, self.b[which], out=self.d, **self.arguments, **options)
 
     def plans(self):
         return warpmill.fp8_gemm_plans(self.a, self.b[0], out=self.d, **self.arguments)

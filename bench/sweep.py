@@ -78,7 +78,7 @@ def measure(shape, most_plans, compilers):
     expected_us = plans[0].estimated_us
     times = race(calls, problem.copies, burst_us=250, rounds=3, rest_s=expected_us * 2e-6, expected_us=expected_us)
     call = {"buffer_rows": problem.d.shape[-2], "expected_m": shape.expected_m or 0}
-    return {**dataclasses.asdict(shape), **call, "chosen": plans[0].name, "us": times}
+    return {**dataclasses.asdict(shape), **call, "us": times}
 
 
 def main():

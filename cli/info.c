@@ -50,9 +50,10 @@ static wm_status survey_cache(cache_action action, cache_survey *survey) {
     DIR *folder = opendir(survey->folder);
     if (!folder)
         return errno == ENOENT ? WM_OK : WM_FAIL(WM_IO_ERROR, "cannot read %s: %m", survey->folder);
-    wm_status status = WM_OK;
+    const int descriptor = dirfd(folder);
+    wm_status status = descriptor < 0 ? WM_FAIL(WM_IO_ERROR, "cannot read %s: %m", survey->folder) : WM_OK;
     for (const struct dirent *entry; status == WM_OK && (entry = readdir(folder));) // NOLINT(concurrency-mt-unsafe)
-        status = visit_file(dirfd(folder), entry->d_name, action, survey);
+        status = visit_file(descriptor, entry->d_name, action, survey);
     closedir(folder);
     return status;
 }

@@ -28,8 +28,8 @@ typedef struct {
     char message[1024];
 } batch;
 
-static void compile_share(const void *context, int worker, int workers) {
-    batch *b = *(batch *const *)context;
+static void compile_share(void *context, int worker, int workers) {
+    batch *b = context;
     wm_options options = *b->options;
     for (size_t i = (size_t)worker; i < b->count; i += (size_t)workers) {
         options.plan = b->plans[i].name;
@@ -56,7 +56,7 @@ wm_status compile_plans(const wm_fp8_gemm_args *args, const wm_options *options,
                .plans = plans,
                .count = count,
                .lock = PTHREAD_MUTEX_INITIALIZER};
-    batch *shared = &b;
-    wm_run_workers(compile_share, &shared, wm_min(wm_min(wm_cpu_count(), 64), (int)count));
+
+    wm_run_workers(compile_share, &b, wm_min(wm_min(wm_cpu_count(), 64), (int)count));
     return b.status == WM_OK ? WM_OK : WM_FAIL(b.status, "%s", b.message);
 }

@@ -16,10 +16,10 @@ static wm_status read_sizes_of_m(const char *text, request *r) {
     const char *at = text;
     r->m_count = 0;
     do {
-        if (r->m_count == MAX_SIZES_OF_M || !wm_read_number(&at, INT32_MAX, &r->ms[r->m_count++]) ||
-            (*at && *at != ','))
+        if (r->m_count == MAX_SIZES_OF_M || !wm_read_number(&at, INT32_MAX, &r->ms[r->m_count]) || (*at && *at != ','))
             return WM_INVALID("--m is \"%s\": it must be up to %d whole numbers from 0 to %d, with commas between",
                               text, MAX_SIZES_OF_M, INT32_MAX);
+        r->m_count++;
     } while (wm_skip(&at, ","));
     return WM_OK;
 }

@@ -20,5 +20,6 @@ endfunction()
 find_wheel_header(WARPMILL_CUDA_INCLUDE cuda.h nvidia-cuda-runtime nvidia/cu13/include nvidia/cuda_runtime/include)
 find_wheel_header(WARPMILL_NVRTC_INCLUDE nvrtc.h nvidia-cuda-nvrtc nvidia/cu13/include nvidia/cuda_nvrtc/include)
 if(WARPMILL_PYTHON)
-  find_wheel_header(WARPMILL_DLPACK_INCLUDE dlpack/dlpack.h apache-tvm-ffi tvm_ffi/include)
+  # Version 1.3 or later, which torch has from 2.10 on.
+  find_wheel_header(WARPMILL_DLPACK_INCLUDE dlpack.h apache-tvm-ffi tvm_ffi/include/dlpack torch/include/ATen)
 endif()

@@ -52,12 +52,12 @@ WM_INLINE void load_weights(const block *b, wm_tile tile, weight_box box, i32 st
 
 /* The rows of a that are loaded for a tile: whole boxes, but none past the end of a where that can be helped. */
 WM_INLINE i32 rows_to_load(const block *b, wm_tile tile) {
+    if (QUANTIZES_A || (PAIR == PAIR_DOWN && !tile.rows))
+        return 0;
     i32 rows = b->p->box_rows;
     WM_ROLLED /* Few enough turns to beat a division. */
     while (!IS_SKINNY && rows < tile.rows)
         rows += b->p->box_rows;
-    if (QUANTIZES_A || (PAIR == PAIR_DOWN && !tile.rows))
-        return 0;
     return wm_boxes_are_aligned(LAYOUT) ? wm_min(rows, b->p->gemm.schedule.m - tile.row) : rows;
 }
 
@@ -175,9 +175,11 @@ WM_INLINE void load_scales(const block *b, bool of_a) {
             ring_wait_empty(b, r);
             if (run.lane_words) {
                 const u32 *from = run.lane_from;
-                WM_UNROLL
-                for (i32 i = 0; i < most_words && i < run.lane_words; i += 32, from += 32 * view->row_stride)
-                    word_load_if(i + lane < run.lane_words, to + (run.bulk_words + i + lane) * 4, from);
+                word_load_if(lane < run.lane_words, to + (run.bulk_words + lane) * 4, from);
+                WM_ROLLED /* Unrolled, it would need more registers than a loader has. */
+                for (i32 i = 32; most_words > 32 && i < run.lane_words; i += 32)
+                    word_load_if(i + lane < run.lane_words, to + (run.bulk_words + i + lane) * 4,
+                                 from += 32 * view->row_stride);
                 word_loads_hold_if(lane < run.lane_words, full);
                 __syncwarp(); /* Every hold is in place before the arrival that could end the phase. */
             }

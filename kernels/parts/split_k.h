@@ -16,13 +16,11 @@ enum {
 
 WM_INLINE u32 sum_address(const block *b, i32 row, i32 col) { return b->data + (row * SUMS_PITCH + col) * 4; }
 
-/* Every consumer must be done with the ring before any overwrites it. */
-WM_INLINE void split_begin(void) { named_barrier_sync(RING_DONE_BARRIER, CONSUMER_THREADS); }
-
-WM_INLINE void split_put(const block *b, i32 top, i32 left, const float *v) {
+WM_INLINE void split_put(const block *b, const float *v) {
+    named_barrier_sync(RING_DONE_BARRIER, CONSUMER_THREADS); /* Every consumer is done with the ring. */
     WM_UNROLL
     for (i32 i = 0; i < SUMS; i += IS_SKINNY ? 1 : 2) {
-        const place at = place_of(top, left, i);
+        const place at = place_of(b->warp * 16, 0, i);
         if (IS_SKINNY)
             shared_store(sum_address(b, at.row, at.col), wm_bits(v[i]));
         else

@@ -12,7 +12,8 @@ WM_INLINE void tma_prefetch_map(const wm_tensor_map *map) { asm volatile("prefet
 
 #define TMA_LOAD "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
 
-/* `is_last_use` makes the lines the first to leave L2. */
+/* `is_last_use` makes the lines the first to leave L2. Other loads carry no hint at all: with an explicit
+ * "evict normal", small tiles that share an operand ran at little over half the speed. */
 WM_INLINE void tma_load(u32 to, u32 barrier, const wm_tensor_map *map, i32 group, i32 row, i32 col, bool is_last_use) {
     if (is_last_use)
         asm volatile(TMA_LOAD ".L2::cache_hint [%0], [%2, {%5, %4, %3}], [%1], %6;" ::"r"(to), "r"(barrier), "l"(map),

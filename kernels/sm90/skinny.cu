@@ -33,7 +33,6 @@ WM_INLINE void multiply_step(const block *b, ring r, releaser releases, i32 step
 
 WM_INLINE void consume(const block *b) {
     const releaser releases = releaser_of(b);
-    const i32 top = b->warp * 16;
     ring r = {0, 0};
     for (u32 turn = 0; may_have_tile(turn); turn++) {
         if (!uniform(queue_get(b, turn).readers))
@@ -45,12 +44,11 @@ WM_INLINE void consume(const block *b) {
 
         const wm_tile tile = queue_peek(b, turn);
         if (SPLITS_K) {
-            split_begin();
-            split_put(b, top, 0, sums);
+            split_put(b, sums);
             split_finish(b, tile);
         } else {
-            add_extras(b, tile, top, 0, sums, SUMS);
-            store_directly(b, tile, top, 0, sums, SUMS);
+            add_extras(b, tile, b->warp * 16, 0, sums, SUMS);
+            store_directly(b, tile, b->warp * 16, 0, sums, SUMS);
             __syncwarp();
             queue_release(b, turn, lane_index() == 0);
         }

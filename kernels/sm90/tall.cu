@@ -1,7 +1,8 @@
 /* FP8 GEMM with rows of a on wgmma's 64-row side: the kernel for all but the fewest rows.
  *
  * A tile is up to four slabs of 64 rows, and only the slabs that hold valid rows are multiplied. Slab s belongs to
- * consumer s % CONSUMERS, so a consumer has two pieces of a tile, one or none.
+ * consumer s % CONSUMERS. What one wgmma covers is a piece: a consumer has two (two slabs, or the halves of one that is
+ * 256 wide), one or none.
  *
  * The tensor cores keep too few bits for a long sum, so each step's product goes to scratch registers and is then
  * scaled and added in FP32 ("promotion"). While one consumer promotes, another multiplies. Whatever else a consumer
@@ -17,6 +18,8 @@ enum {
     PIECE_DOWN = IS_WIDE ? 0 : CONSUMERS * SLAB_ROWS,
     PIECE_ACROSS = IS_WIDE ? PIECE_COLS : 0,
 };
+
+WM_STATIC_ASSERT(!SPLITS_K || SHAPE.pieces == 1, "only a tile of one piece a consumer can be split");
 
 typedef struct {
     /* `late` is the piece multiplied last in each step, and stored during the next tile. `early` is the other one. */
@@ -117,7 +120,7 @@ WM_INLINE void multiply_step(const block *b, consumer *c, i32 step, i32 pieces, 
     c->r = ring_next(b, r);
     if (!is_long) /* Only a test: a wait would hold this stage back from the loader just when loads are late. */
         c->is_ready = ring_is_full(b, c->r);
-    else if (pieces == 2 && !SPLITS_K && !is_first ? !stores_early : step < b->last)
+    else if (pieces == 2 && !is_first ? !stores_early : step < b->last)
         ring_wait_full(b, c->r);
     wgmma_finish(c->scratch, SUMS);
     if (SCALE_COLS > 1)
@@ -130,7 +133,7 @@ WM_INLINE void multiply_step(const block *b, consumer *c, i32 step, i32 pieces, 
 }
 
 WM_INLINE void multiply_tile(const block *b, consumer *c, i32 pieces) {
-    const bool stores_early = pieces == 2 && !SPLITS_K;
+    const bool stores_early = pieces == 2;
     multiply_step(b, c, b->first, pieces, true, false);
     WM_ROLLED
     for (i32 step = b->first + 1; step <= b->last - stores_early; step++)
@@ -143,7 +146,6 @@ WM_INLINE void multiply_tile(const block *b, consumer *c, i32 pieces) {
 
 /* A consumer with no rows in a tile still keeps step, because the barriers count it. */
 WM_INLINE void sit_out_tile(const block *b, consumer *c) {
-
     finish_previous_tile(b, c);
     WM_ROLLED
     for (i32 step = b->first; step <= b->last; step++, c->r = ring_next(b, c->r)) {
@@ -175,10 +177,7 @@ WM_INLINE void consume(const block *b) {
         c.late_piece = SHAPE.pieces == 2 && pieces == 2;
     }
     if (SPLITS_K) {
-        split_begin();
-        split_put(b, b->warp * 16 + c.late_piece * PIECE_DOWN, c.late_piece * PIECE_ACROSS, c.late);
-        if (c.late_piece)
-            split_put(b, b->warp * 16, 0, c.early);
+        split_put(b, c.late);
         split_finish(b, queue_peek(b, 0));
         return;
     }

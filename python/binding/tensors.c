@@ -1,6 +1,6 @@
 #include "tensors.h"
 
-#include <dlpack/dlpack.h>
+#include <dlpack.h>
 
 /* The exchange table of the object's type, or NULL. The GIL guards the one-entry cache. */
 static const DLPackExchangeAPI *exchange_table(PyObject *object) {

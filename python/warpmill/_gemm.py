@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from warpmill import _core
@@ -150,43 +152,15 @@ def _layout(ids: Tensor | None, offsets: Tensor | None, counts: Tensor | None) -
     raise ValueError("more than one of ids, offsets and counts is given: a call has one layout")
 
 
-def _inspection(
-    a: Operand | Tensor,
-    b: Operand,
-    arch: str | None,
-    *,
-    ids: Tensor | None = None,
-    offsets: Tensor | None = None,
-    counts: Tensor | None = None,
-    out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    c: Tensor | None = None,
-    bias: Tensor | None = None,
-    recipe: Recipe | None = None,
-    expected_m: int | None = None,
-    status: Tensor | None = None,
-    plan: str | None = None,
-    sm_budget: int | None = None,
-    pdl: bool = True,
-    constant_weights: bool = False,
-    batch_invariant: bool = False,
-) -> tuple[object, ...]:
-    layout, index = _layout(ids, offsets, counts)
-    options = _options(plan, sm_budget, pdl, constant_weights, batch_invariant)
-    return (
-        layout,
-        a,
-        b,
-        _output(a, b, out, out_dtype),
-        c,
-        bias,
-        index,
-        status,
-        b_scale_rows(recipe),
-        expected_m,
-        options,
-        arch,
-    )
+def _inspection(a: Operand | Tensor, b: Operand, arch: str | None, arguments: dict[str, Any]) -> tuple[object, ...]:
+    """What the extension takes, from the keyword arguments of fp8_gemm."""
+    call = inspect.signature(fp8_gemm).bind(a, b, **arguments)
+    call.apply_defaults()
+    x = SimpleNamespace(**call.arguments)
+    layout, index = _layout(x.ids, x.offsets, x.counts)
+    options = _options(x.plan, x.sm_budget, x.pdl, x.constant_weights, x.batch_invariant)
+    tensors = a, b, _output(a, b, x.out, x.out_dtype), x.c, x.bias, index, x.status
+    return layout, *tensors, b_scale_rows(x.recipe), x.expected_m, options, arch
 
 
 def fp8_gemm_plans(a: Operand | Tensor, b: Operand, *, arch: str | None = None, **arguments: Any) -> list[Plan]:
@@ -194,9 +168,9 @@ def fp8_gemm_plans(a: Operand | Tensor, b: Operand, *, arch: str | None = None, 
 
     With `arch`, such as "sm_90a", no GPU is needed.
     """
-    return [Plan(*fields) for fields in _core.fp8_gemm_plans(*_inspection(a, b, arch, **arguments))]
+    return [Plan(*fields) for fields in _core.fp8_gemm_plans(*_inspection(a, b, arch, arguments))]
 
 
 def fp8_gemm_compile(a: Operand | Tensor, b: Operand, *, arch: str | None = None, **arguments: Any) -> Kernel:
     """Puts the kernel for `fp8_gemm(a, b, **arguments)` in the disk cache. With `arch`, no GPU is needed."""
-    return Kernel(*_core.fp8_gemm_compile(*_inspection(a, b, arch, **arguments)))
+    return Kernel(*_core.fp8_gemm_compile(*_inspection(a, b, arch, arguments)))

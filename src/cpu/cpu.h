@@ -7,5 +7,5 @@
 int wm_cpu_count(void);
 
 wm_status wm_cpu_gemm(const wm_gemm_params *params, int thread_budget);
-void wm_cpu_quantize(const wm_quantize_params *params, int thread_budget);
+void wm_cpu_quantize(wm_quantize_params *params, int thread_budget);
 void wm_cpu_convert_scales(const wm_convert_params *params);

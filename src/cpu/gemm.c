@@ -82,7 +82,7 @@ static wm_tiling tiling_of(const wm_gemm_params *p) {
     return (wm_tiling){p->layout, TILE_M, TILE_N, p->index_is_64_bit, PAIR_NONE};
 }
 
-static void work(const void *context, int worker, int workers) {
+static void work(void *context, int worker, int workers) {
     (void)workers;
     const job *j = context;
     const wm_tiling tiling = tiling_of(&j->p);

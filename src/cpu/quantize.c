@@ -17,14 +17,14 @@ static void quantize_block(const wm_quantize_params *p, wm_patch block) {
             wm_set(&p->data, block.group, row, col, wm_get(&p->x, block.group, row, col) * factor);
 }
 
-static void quantize_share(const void *context, int worker, int workers) {
+static void quantize_share(void *context, int worker, int workers) {
     const wm_quantize_params p = *(const wm_quantize_params *)context;
     const i64 blocks = wm_count_patches(&p, p.block_rows, p.block_cols), each = (blocks + workers - 1) / workers;
     for (i64 i = worker * each; i < (worker + 1) * each && i < blocks; i++)
         quantize_block(&p, wm_patch_at(&p, p.block_rows, p.block_cols, i));
 }
 
-void wm_cpu_quantize(const wm_quantize_params *params, int thread_budget) {
+void wm_cpu_quantize(wm_quantize_params *params, int thread_budget) {
     const double operations = 30.0 * params->groups * params->rows * params->cols;
     wm_run_workers(quantize_share, params, wm_workers_for(operations, thread_budget));
 }

@@ -23,7 +23,7 @@ int wm_workers_for(double operations, int thread_budget) {
 
 typedef struct {
     wm_job *job;
-    const void *context;
+    void *context;
     int worker, workers;
     pthread_t thread;
     bool has_thread;
@@ -35,7 +35,7 @@ static void *run_task(void *argument) {
     return NULL;
 }
 
-void wm_run_workers(wm_job *job, const void *context, int workers) {
+void wm_run_workers(wm_job *job, void *context, int workers) {
     task tasks[MAX_WORKERS];
     for (int i = 0; i < workers; i++) {
         tasks[i] = (task){.job = job, .context = context, .worker = i, .workers = workers};

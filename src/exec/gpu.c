@@ -59,7 +59,7 @@ wm_status wm_gpu_get(int index, wm_gpu **gpu) {
         return WM_OK;
     int count = 0;
     WM_TRY(wm_driver_count_devices(&count));
-    if (index < 0 || index >= wm_min(count, MAX_GPUS))
+    if (index < 0 || index >= count || index >= MAX_GPUS)
         return WM_FAIL(WM_NO_DEVICE, "device_index is %d: there are %d CUDA devices", index, count);
     wm_gpu *fresh = calloc(1, sizeof *fresh);
     if (!fresh)

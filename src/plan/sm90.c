@@ -97,6 +97,8 @@ static const char *check_config(const wm_problem *problem, const wm_device *devi
         return "in a grouped call, only tiles of 128 rows pair downwards";
     if (c->split > 1 && (problem->layout != LAYOUT_DENSE || problem->batch_invariant))
         return "only a dense call that need not be batch-invariant can split K";
+    if (c->split > 1 && (c->tile_m == MAX_TILE_ROWS || c->tile_n > WIDEST_PIECE))
+        return "a tile with a side of 256 cannot split K";
     if (c->split > wm_ceil_div(problem->k, SCALE_BLOCK))
         return "each block of a split needs at least 128 of K";
     return NULL;
@@ -119,7 +121,6 @@ static wm_spec spec_of(const wm_problem *problem, const wm_config *c) {
         .b_scale_per_row = problem->b_scale_per_row,
         .pair = c->pair,
         .splits_k = c->split > 1,
-
     };
 }
 
@@ -147,8 +148,8 @@ static const char *fit_memory(const wm_problem *problem, const wm_device *device
             spec->staging--;
         c->staging = spec->staging;
     }
-    const i32 steps = wm_ceil_div(wm_ceil_div(problem->k, SCALE_BLOCK), c->split),
-              stages = most_stages(spec, room_bytes);
+    const i32 steps = wm_ceil_div(wm_ceil_div(problem->k, SCALE_BLOCK), c->split);
+    const i32 stages = most_stages(spec, room_bytes);
     /* With a longer ring, a split tile's blocks finish further apart. */
     const i32 useful = wm_max(fewest_stages, c->kernel == KERNEL_TALL ? wm_min(steps, 6) : steps);
     choose(&c->stages, c->split > 1 ? wm_min(stages, useful) : stages);
@@ -167,7 +168,8 @@ static const char *lay_out_grid(const wm_problem *problem, const wm_device *devi
     plan->cluster_blocks = members * c->split;
     plan->workers = tiles < limit ? wm_max(1, (i32)tiles) : limit;
     if (c->split > 1) {
-        if (tiles > MAX_SPLIT_TILES || (wm_usable_sms(problem, device) < device->sms && tiles * c->split > limit))
+        if (tiles > MAX_SPLIT_TILES ||
+            (wm_usable_sms(problem, device) < device->sms && (tiles ? tiles : 1) * c->split > limit))
             return "a split needs a cluster for each tile, and there are too many";
         plan->workers = wm_max(1, (i32)tiles);
     }
@@ -188,7 +190,7 @@ static const char *lay_out_grid(const wm_problem *problem, const wm_device *devi
     return NULL;
 }
 
-/* Each rule here won by 1 to 5% over its neighbours, in sweeps on an H100 and an H200. */
+/* These rules come from timing each setting against its neighbours on an H100 and an H200. Each is worth 1 to 5%. */
 static const char *choose_loads(const wm_problem *problem, wm_plan *plan) {
     enum { L2_SHARE_BYTES = 16 << 20 }; /* of an operand that is to stay in L2 while the other one streams past */
     wm_config *c = &plan->config;
@@ -204,8 +206,8 @@ static const char *choose_loads(const wm_problem *problem, wm_plan *plan) {
 
     const bool keeps_b = (i64)problem->n * problem->k <= L2_SHARE_BYTES && problem->group_rows >= problem->n;
     const i32 band_rows = keeps_b ? 512 : wm_min(8192, wm_max(2048, L2_SHARE_BYTES / problem->k));
-    const i32 tile_rows = wm_max(1, wm_ceil_div(problem->group_rows, worker_rows)),
-              band = wm_max(1, band_rows / worker_rows);
+    const i32 tile_rows = wm_max(1, wm_ceil_div(problem->group_rows, worker_rows));
+    const i32 band = wm_max(1, band_rows / worker_rows);
     choose(&c->band, is_dense ? wm_ceil_div(tile_rows, wm_ceil_div(tile_rows, band)) : band);
     choose(&c->prefetch, !is_dense                                                     ? 0
                          : problem->constant_weights                                   ? c->stages
@@ -237,7 +239,7 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
 
     if ((fault = choose_loads(problem, plan)))
         return fault;
-    wm_sm90_estimate(problem, device, &wm_fitted_weights, plan);
+    wm_sm90_estimate(problem, device, plan);
     return NULL;
 }
 

@@ -4,9 +4,10 @@
 
 #include <math.h>
 
+#include "base/error.h"
 #include "shared/sm90_shape.h"
 
-const wm_cost_weights wm_fitted_weights = {
+static const wm_cost_weights FITTED = {
 #define WEIGHT(name, value, meaning) .name = (value),
 #include "plan/sm90_weights.h"
 #undef WEIGHT
@@ -107,8 +108,8 @@ static column column_of(const model *m) {
     const double mean = p->group_rows * (is_masked ? m->w->masked_fill : 1),
                  spread = is_masked ? m->w->masked_spread : m->w->group_spread;
     for (i32 i = 0; i < GROUP_SAMPLES; i++) {
-        const double rows = fmin(p->m, ceil(mean * (1 + spread * ((2.0 * i + 1) / GROUP_SAMPLES - 1))));
-        add_segment(m, (i32)rows, (double)p->groups / GROUP_SAMPLES, &sum);
+        const double rows = fmin(p->m, ceil(mean * (1 + spread * ((2.0 * i + 1) / (double)GROUP_SAMPLES - 1))));
+        add_segment(m, (i32)rows, p->groups / (double)GROUP_SAMPLES, &sum);
     }
     return sum;
 }
@@ -135,55 +136,131 @@ static double fixed_ns(const model *m, bool next_has_room) {
            (c->split > 1 ? w->split + w->split_block * c->split + w->split_sums * sums * m->sharing : 0);
 }
 
-void wm_sm90_estimate(const wm_problem *p, const wm_device *device, const wm_cost_weights *w, wm_plan *plan) {
+/* Blocks on the busiest SM. A cluster lies within one GPC, so large ones leave SMs unused. */
+static double blocks_per_sm(const wm_cost_weights *w, const wm_config *c, double blocks, i32 sms) {
+    const double stranded[] = {w->stranded_3, w->stranded_4, w->stranded_6,
+                               w->stranded_6, w->stranded_8, w->stranded_8};
+    if (c->split <= 2)
+        return ceil(blocks / sms);
+    const double load = blocks / sms / (1 - stranded[c->split - 3] / (c->room > 2 ? 2 : 1));
+    return fmax(1, floor(load) + fmin(1, (load - floor(load)) / w->stranded_ramp));
+}
+
+/* What the formula found on its way, beside the plan itself. */
+typedef struct {
+    double blocks, tiles, cols, flight_mb;
+    double worker_ns, l2_ns, tensor_ns, sm_ns, memory_ns, total_ns;
+} findings;
+
+static void add_memory_time(const model *m, const wm_device *device, const column *sum, findings *f) {
+    const wm_problem *p = m->problem;
+    const wm_config *c = m->config;
+    const wm_cost_weights *w = m->w;
+    const double active = fmin(f->blocks, f->tiles * (c->pair ? 2 : c->split)), weight_bytes = (double)p->n * p->k;
+    const double readers = c->pair == PAIR_DOWN ? 2 : fmin(sum->tile_rows / p->groups, c->band);
+    const double step_bytes = active * (c->tile_n * SCALE_BLOCK) / readers,
+                 valid_rows = (double)p->groups * p->group_rows;
+    const double saved_bytes = fmin(step_bytes * c->prefetch, weight_bytes) * w->prefetch * (c->room > 1 ? 1 : 0.5);
+    const double read_bytes = sum->weight_reads * weight_bytes + valid_rows * p->k - saved_bytes;
+    f->flight_mb = step_bytes * c->stages / 1e6;
+    f->memory_ns = (read_bytes * w->memory * (1 + w->memory_depth / f->flight_mb + w->memory_flood * f->flight_mb) +
+                    valid_rows * p->n * wm_type_bytes(p->d_type) * w->memory_write) /
+                   device->memory_gb_per_s;
+}
+
+static void list_traits(const model *m, const wm_device *device, const wm_plan *plan, const column *sum,
+                        const findings *f, float *traits) {
+    const wm_problem *p = m->problem;
+    const wm_config *c = m->config;
+    const double waves = f->tiles / plan->workers, rows = sum->slabs * wm_slab_rows(m->tiling);
+    const double sizes[] = {
+        f->total_ns,
+        f->sm_ns / f->memory_ns,
+        f->l2_ns / f->worker_ns,
+        f->flight_mb,
+        m->steps,
+        waves,
+        f->blocks / device->sms,
+        c->tile_m,
+        c->tile_n,
+        c->split,
+        c->room,
+        c->resident,
+        c->stages,
+        c->tail,
+        sum->tile_rows / p->groups,
+        p->group_rows,
+        f->cols,
+        (double)p->group_rows / p->k,
+        m->steps / c->stages,
+        device->memory_gb_per_s,
+    };
+    const double shares[] = {
+        f->tensor_ns / f->total_ns,
+        waves / ceil(waves),
+        rows / sum->tile_rows / wm_worker_rows(m->tiling),
+        p->n / f->cols / wm_worker_cols(m->tiling),
+        f->blocks / device->sms / ceil(f->blocks / device->sms),
+        c->kernel == KERNEL_SKINNY,
+        c->pair == PAIR_ACROSS,
+        c->pair == PAIR_DOWN,
+        c->split > 1,
+        c->split % 3 == 0,
+        m->shape.consumers == 3,
+        m->shape.pieces == 2,
+        m->shape.scale_cols < 64,
+        p->a_type == TYPE_BF16,
+        p->layout == LAYOUT_DENSE,
+        p->layout == LAYOUT_MASKED,
+    };
+    _Static_assert(WM_COUNT(sizes) + WM_COUNT(shares) == CORRECTION_INPUTS, "one trait for each input");
+    for (size_t i = 0; i < WM_COUNT(sizes); i++)
+        traits[i] = logf((float)sizes[i]);
+    for (size_t i = 0; i < WM_COUNT(shares); i++)
+        traits[WM_COUNT(sizes) + i] = (float)shares[i];
+}
+
+wm_estimate wm_sm90_formula(const wm_problem *p, const wm_device *device, const wm_cost_weights *w,
+                            const wm_plan *plan) {
     const wm_config *c = &plan->config;
-    const double blocks = (double)plan->workers * plan->cluster_blocks;
-    /* A cluster lies within one GPC, so large ones leave SMs unused. */
-    const double stranded[] = {
-        0, 0, 0, w->stranded_3, w->stranded_4, w->stranded_6, w->stranded_6, w->stranded_8, w->stranded_8};
-    const double load = blocks / device->sms / (1 - stranded[c->split] / (c->room > 2 ? 2 : 1));
-    const double per_sm =
-        c->split > 2 ? fmax(1, floor(load) + fmin(1, (load - floor(load)) / w->stranded_ramp)) : ceil(load);
-    const double spare_room = c->room - per_sm;
-    model m = {p,
-               c,
-               w,
-               wm_sm90_shape_of(plan->spec),
-               wm_tiling_of(plan->spec),
-               wm_ceil_div(wm_ceil_div(p->k, SCALE_BLOCK), c->split),
-               fmin(per_sm, c->room) +
-                   (spare_room > 0 ? (c->split > 1 ? w->cluster_crowding : w->crowding) * fmin(1, load) : 0),
-               {0}};
+    findings f = {.blocks = (double)plan->workers * plan->cluster_blocks};
+    const double per_sm = blocks_per_sm(w, c, f.blocks, device->sms);
+    const double crowding = (c->split > 1 ? w->cluster_crowding : w->crowding) * fmin(1, f.blocks / device->sms);
+    model m = {.problem = p,
+               .config = c,
+               .w = w,
+               .shape = wm_sm90_shape_of(plan->spec),
+               .tiling = wm_tiling_of(plan->spec),
+               .steps = wm_ceil_div(wm_ceil_div(p->k, SCALE_BLOCK), c->split),
+               .sharing = per_sm < c->room ? per_sm + crowding : c->room};
     time_tiles(&m);
     const column sum = column_of(&m);
-    plan->estimated_us = 0;
-    plan->reason = "there is nothing to do";
-    if (sum.tile_rows == 0 || p->n == 0)
-        return;
+    f.cols = wm_ceil_div(p->n, wm_worker_cols(m.tiling));
+    f.tiles = sum.tile_rows * f.cols;
 
-    const double cols = wm_ceil_div(p->n, wm_worker_cols(m.tiling)), rows = sum.slabs * wm_slab_rows(m.tiling);
-    const double loaded_rows = fmin(rows, p->layout == LAYOUT_DENSE ? p->m : rows);
+    const double loaded_rows = p->layout == LAYOUT_DENSE ? p->m : sum.slabs * wm_slab_rows(m.tiling);
     const double l2_kb =
-        (loaded_rows * cols + sum.tile_rows * p->n) * p->k / 1024 * (c->split > 1 ? w->l2_unshared : 1);
-    const double tensor_ns =
-        c->kernel == KERNEL_TALL ? sum.slabs * p->n * p->k / SCALE_BLOCK * w->tensor / device->sms : 0;
-    const double worker_ns =
-        busiest_worker_ns(&m, &sum, cols, plan->workers) * (1 + w->overflow * fmax(0, -spare_room));
-    const double sm_ns = overlap(worker_ns, l2_kb * w->l2, w->unit_blend) +
-                         w->power * tensor_ns * tensor_ns / worker_ns + l2_kb * w->l2_power;
+        (loaded_rows * f.cols + sum.tile_rows * p->n) * p->k / 1024 * (c->split > 1 ? w->l2_unshared : 1);
+    f.l2_ns = l2_kb * w->l2;
+    f.tensor_ns =
+        c->kernel == KERNEL_TALL ? sum.slabs * p->n * p->k / (double)SCALE_BLOCK * w->tensor / device->sms : 0;
+    f.worker_ns = busiest_worker_ns(&m, &sum, f.cols, plan->workers) * (1 + w->overflow * fmax(0, per_sm - c->room));
+    f.sm_ns = overlap(f.worker_ns, f.l2_ns, w->unit_blend) + w->power * f.tensor_ns * f.tensor_ns / f.worker_ns +
+              l2_kb * w->l2_power;
+    add_memory_time(&m, device, &sum, &f);
+    f.total_ns = fixed_ns(&m, f.blocks * 2 <= device->sms * c->room) + overlap(f.sm_ns, f.memory_ns, w->memory_blend) +
+                 w->in_turn * fmin(f.sm_ns, f.memory_ns);
 
-    const double active = fmin(blocks, sum.tile_rows * cols * plan->cluster_blocks), weight_bytes = (double)p->n * p->k;
-    const double step_bytes =
-        active * c->tile_n * SCALE_BLOCK / (c->pair == PAIR_DOWN ? 2 : fmin(sum.tile_rows / p->groups, c->band));
-    const double flight_mb = step_bytes * c->stages / 1e6, valid_rows = (double)p->groups * p->group_rows;
-    const double saved_bytes = fmin(step_bytes * c->prefetch, weight_bytes) * w->prefetch * (c->room > 1 ? 1 : 0.5);
-    const double read_bytes = sum.weight_reads * weight_bytes + valid_rows * p->k - saved_bytes;
-    const double memory_ns = (read_bytes * w->memory * (1 + w->memory_depth / flight_mb + w->memory_flood * flight_mb) +
-                              valid_rows * p->n * wm_type_bytes(p->d_type) * w->memory_write) /
-                             device->memory_gb_per_s;
+    wm_estimate estimate = {.microseconds = f.total_ns / 1e3, .is_memory_bound = f.memory_ns > f.sm_ns};
+    list_traits(&m, device, plan, &sum, &f, estimate.traits);
+    return estimate;
+}
 
-    plan->estimated_us = (fixed_ns(&m, blocks * 2 <= device->sms * c->room) +
-                          overlap(sm_ns, memory_ns, w->memory_blend) + w->in_turn * fmin(sm_ns, memory_ns)) /
-                         1e3;
-    plan->reason = sm_ns > memory_ns ? "bound by the SMs" : "bound by memory";
+void wm_sm90_estimate(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
+    plan->reason = "there is nothing to do";
+    if (problem->m == 0 || problem->n == 0 || problem->groups == 0)
+        return;
+    const wm_estimate estimate = wm_sm90_formula(problem, device, &FITTED, plan);
+    plan->estimated_us = estimate.microseconds * wm_correction(estimate.traits);
+    plan->reason = estimate.is_memory_bound ? "bound by memory" : "bound by the SMs";
 }

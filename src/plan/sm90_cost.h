@@ -1,5 +1,6 @@
 /* How long an SM90 plan takes. */
 #pragma once
+#include "plan/correction.h"
 #include "plan/plan.h"
 
 typedef struct {
@@ -8,8 +9,15 @@ typedef struct {
 #undef WEIGHT
 } wm_cost_weights;
 
-extern const wm_cost_weights wm_fitted_weights;
+typedef struct {
+    double microseconds;
+    bool is_memory_bound;
+    float traits[CORRECTION_INPUTS]; /* what wm_correction takes */
+} wm_estimate;
+
+/* By the formula alone. The problem is not empty. */
+wm_estimate wm_sm90_formula(const wm_problem *problem, const wm_device *device, const wm_cost_weights *weights,
+                            const wm_plan *plan);
 
 /* Sets the plan's estimated_us and reason. */
-void wm_sm90_estimate(const wm_problem *problem, const wm_device *device, const wm_cost_weights *weights,
-                      wm_plan *plan);
+void wm_sm90_estimate(const wm_problem *problem, const wm_device *device, wm_plan *plan);

@@ -1,0 +1,87 @@
+"""Warpmill and whichever peers can be imported, each as a function that runs a problem."""
+
+import importlib
+
+import torch
+from problems import ceil_div
+from timing import race
+
+import warpmill
+
+
+def _optional(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return None
+
+
+DEEP_GEMM, TRITON = _optional("deep_gemm"), _optional("triton_baseline")
+
+
+def deep_gemm_call(library, problem, pdl=True):
+    shape, a, d, index = problem.shape, problem.a, problem.d, problem.index
+
+    def call(copy):
+        library.set_pdl(pdl)
+        if shape.layout == "dense":
+            library.fp8_gemm_nt(a, problem.b[copy], d)
+        elif shape.layout == "ids":
+            library.m_grouped_fp8_gemm_nt_contiguous(a, problem.b[copy], d, index)
+        else:
+            library.m_grouped_fp8_gemm_nt_masked(a, problem.b[copy], d, index, shape.expected_m)
+
+    return call
+
+
+def cublas_call(problem):
+    """cuBLASLt's block scaling needs M in multiples of 4, so it gets padded copies."""
+    m, padded = problem.shape.m, ceil_div(problem.shape.m, 4) * 4
+    data, scale = problem.a
+    rows = torch.arange(padded, device="cuda").clamp(max=m - 1)
+    data, scale = data.view(torch.uint8)[rows].view(data.dtype), scale[rows].T.contiguous().T
+    d = problem.d if padded == m else problem.d.new_empty(padded, problem.shape.n)
+
+    def call(copy):
+        weights, weight_scale = problem.b[copy]
+        return torch._scaled_mm(data, weights.T, scale, weight_scale.T, out_dtype=d.dtype, out=d)[:m]
+
+    return call
+
+
+def peers(problem):
+    found = {}
+    if DEEP_GEMM:
+        found["DeepGEMM"] = deep_gemm_call(DEEP_GEMM, problem, pdl=False)
+        found["DeepGEMM, PDL"] = deep_gemm_call(DEEP_GEMM, problem)
+    if problem.shape.layout == "dense":
+        found["cuBLASLt"] = cublas_call(problem)
+    if TRITON:
+        calls = TRITON.calls(problem)
+        times = race(calls, problem.copies, burst_us=300, rounds=1)
+        found["Triton"] = calls[min(times, key=times.get)]
+    return found
+
+
+def ours(problem):
+    return {
+        "Warpmill": deep_gemm_call(warpmill.deep_gemm, problem),
+        "Warpmill, constant_weights": problem.warpmill(constant_weights=True),
+        "Warpmill, batch_invariant": problem.warpmill(batch_invariant=True),
+    }
+
+
+def check_agreement(problem, calls):
+    """A time means nothing unless every contender computes the same thing."""
+    problem.d.fill_(float("nan"))
+    expected = problem.warpmill()(0).float()
+    valid = ~expected[..., 0].isnan()
+    if valid.sum() != sum(problem.shape.rows):
+        raise RuntimeError(f"Warpmill wrote {valid.sum()} rows of {problem.shape}")
+    expected = expected[valid]
+    for name, call in calls.items():
+        problem.d.fill_(float("nan"))
+        result = call(0)
+        result = result if isinstance(result, torch.Tensor) else problem.d
+        if not ((result[valid].float() - expected).abs() <= 0.02 * (expected.abs() + expected.std())).all():
+            raise RuntimeError(f"{name} disagrees with Warpmill on {problem.shape}")

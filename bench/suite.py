@@ -1,0 +1,172 @@
+"""Times Warpmill beside whichever peers are installed, and writes the results as JSON for report.py."""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import contenders
+import torch
+from problems import Problem, Shape
+from timing import race, sustained
+
+import warpmill
+
+# N x K of DeepSeek-V3's linear layers, and of its experts' two GEMMs.
+LINEAR = [(2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
+EXPERT = [(4096, 7168), (7168, 2048)]
+SMALL_EXPERT = [(1536, 2048), (2048, 768)]  # Qwen3-30B-A3B
+SPLIT_EXPERT = [(512, 7168), (7168, 256)]  # DeepSeek-V3 over 8 GPUs
+
+
+def _dense(*sizes):
+    return [Shape("dense", m, n, k) for m in sizes for n, k in LINEAR]
+
+
+def _grouped(layout, spread, *loads):
+    return [
+        Shape(layout, m, n, k, groups, spread, capacity=(4096 if m > 512 else 1024) * (layout == "counts"))
+        for groups, m, experts in loads
+        for n, k in experts
+    ]
+
+
+FAMILIES = {
+    "decode": _dense(1, 16, 64, 128),
+    "mid": _dense(256, 1024),
+    "prefill": _dense(4096),
+    "contiguous": _grouped("ids", 0.3, (4, 8192, EXPERT), (8, 4096, EXPERT)),
+    "ragged": _grouped(
+        "ids",
+        1.0,
+        (32, 64, EXPERT),
+        (32, 256, EXPERT),
+        (128, 32, SMALL_EXPERT),
+        (128, 256, SMALL_EXPERT),
+        (256, 128, SPLIT_EXPERT),
+    ),
+    "masked": _grouped("counts", 0.3, (6, 20, EXPERT), (32, 20, EXPERT), (32, 192, EXPERT), (6, 1024, EXPERT)),
+}
+
+
+def family(name):
+    for shape in FAMILIES[name]:
+        problem = Problem(shape)
+        calls = contenders.ours(problem) | contenders.peers(problem)
+        contenders.check_agreement(problem, calls)
+        work = {"flop": shape.flop, "bytes": shape.least_bytes}
+        yield {"case": str(shape), **work, "plan": problem.plans()[0].name, "us": race(calls, problem.copies)}
+
+
+def throttled():
+    problem = Problem(Shape("dense", 4096, 4096, 7168))
+    calls = {"Warpmill": problem.warpmill()} | contenders.peers(problem)
+    times = {
+        name: sustained(call, problem.copies, 4) for name, call in calls.items() if name not in ("DeepGEMM", "Triton")
+    }
+    yield {"case": str(problem.shape), "flop": problem.shape.flop, "us": times}
+
+
+def padding():
+    """The same rows in a tight buffer, and in one that is 90% padding."""
+    for shape in FAMILIES["ragged"]:
+        tight = Problem(shape)
+        loose = Problem(shape, padding_rows=max(0, 10 * sum(shape.rows) - len(tight.index)))
+        yield {
+            "case": str(shape),
+            "us": race({"tight": tight.warpmill(), "padded": loose.warpmill()}, tight.copies, rounds=3),
+        }
+
+
+def sizes_of_m():
+    """Around every edge of a tile or a wave, where a smaller problem might take longer than a larger one."""
+    edges = [8, 16, 32, 48, *range(64, 512, 64), *range(512, 2048, 256), *range(2048, 8192, 1024)]
+    sizes = sorted({1, 4, 8192, *edges, *(edge + 1 for edge in edges)})
+    for n, k in (4096, 7168), (7168, 2048), (2112, 7168):
+        whole = Problem(Shape("dense", max(sizes), n, k))
+        parts = {m: whole.first_rows(m) for m in sizes}
+        with ThreadPoolExecutor(os.cpu_count()) as compilers:
+            list(compilers.map(lambda part: part.compile(None), parts.values()))
+        times = race(
+            {m: part.warpmill() for m, part in parts.items()}, whole.copies, burst_us=500, rounds=3, rest_s=0.002
+        )
+        yield {"case": f"{n}x{k}", "us": times, "plans": {m: part.plans()[0].name for m, part in parts.items()}}
+
+
+def bf16_activations():
+    for m in 1, 16:
+        for n, k in (576, 7168), (4096, 7168), (24576, 1536):
+            fused, separate = Problem(Shape("dense", m, n, k, bf16=True)), Problem(Shape("dense", m, n, k))
+
+            def two_kernels(copy, x=fused.a, problem=separate):
+                warpmill.quantize(x, out=problem.a)
+                problem.warpmill()(copy)
+
+            calls = {"inside": fused.warpmill(), "first": two_kernels}
+            yield {"case": str(fused.shape), "us": race(calls, fused.copies, rounds=3)}
+
+
+def _host_us(call, calls=200):
+    """Few enough calls that the driver's queue never fills."""
+    samples = []
+    for _ in range(21):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        samples.append((time.perf_counter() - start) / calls * 1e6)
+    return round(statistics.median(samples), 2)
+
+
+def host():
+    for shape in Shape("dense", 16, 4096, 7168), Shape("dense", 1024, 2112, 7168):
+        problem = Problem(shape)
+        a, b, d = problem.a, problem.b[0], problem.d
+        calls = {
+            "deep_gemm.fp8_gemm_nt": lambda a=a, b=b, d=d: warpmill.deep_gemm.fp8_gemm_nt(a, b, d),
+            "fp8_gemm(out=...)": lambda a=a, b=b, d=d: warpmill.fp8_gemm(a, b, out=d),
+            "fp8_gemm": lambda a=a, b=b: warpmill.fp8_gemm(a, b),
+        }
+        if contenders.DEEP_GEMM:
+            calls["DeepGEMM"] = lambda a=a, b=b, d=d: contenders.DEEP_GEMM.fp8_gemm_nt(a, b, d)
+        yield {"case": str(shape), "us": {name: _host_us(call) for name, call in calls.items()}}
+
+
+def cold_compile():
+    """In a new process with an empty cache, so loading NVRTC is included."""
+    for problem in "fp8-gemm --m 16", "fp8-gemm --m 4096", "fp8-contiguous --m 32768 --groups 8":
+        with tempfile.TemporaryDirectory() as cache:
+            command = [sys.executable, "-m", "warpmill", "compile", *problem.split(), "--n", "4096", "--k", "7168"]
+            text = subprocess.check_output(command, env={**os.environ, "WARPMILL_CACHE_DIR": cache}, text=True)
+        yield {"case": problem, "seconds": float(re.search(r"compiled in (\S+) s", text)[1])}
+
+
+EXTRAS = {part.__name__: part for part in (padding, sizes_of_m, bf16_activations, host, cold_compile, throttled)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out")
+    parser.add_argument("--only", nargs="+", choices=[*FAMILIES, *EXTRAS], default=[*FAMILIES, *EXTRAS])
+    options = parser.parse_args()
+    versions = {
+        "torch": torch.__version__,
+        "CUDA": torch.version.cuda,
+        "DeepGEMM": getattr(contenders.DEEP_GEMM, "__version__", None),
+    }
+    results = {"card": torch.cuda.get_device_name(), "versions": versions}
+    for name in options.only:
+        results[name] = list(family(name) if name in FAMILIES else EXTRAS[name]())
+        print(f"{name}: {len(results[name])} cases", flush=True)
+        with open(options.out, "w") as out:
+            json.dump(results, out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+/* Compiles the quantisers and the scale converter, which the public API only compiles on a GPU, and prints the logs.
+ * Usage: helper_kernels [HOW_MANY] */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "jit/jit.h"
+#include "shared/numbers.h"
+
+int main(int count, char **words) {
+    static const wm_spec SPECS[] = {
+        {.kernel = KERNEL_CONVERT_SCALES},
+        {.kernel = KERNEL_QUANTIZE, .tile_m = 1, .tile_n = 128, .a_type = TYPE_BF16, .d_type = TYPE_E4M3},
+        {.kernel = KERNEL_QUANTIZE, .tile_m = 128, .tile_n = 128, .a_type = TYPE_FP32, .d_type = TYPE_E4M3},
+        {.kernel = KERNEL_QUANTIZE, .tile_m = 128, .tile_n = 1, .a_type = TYPE_FP16, .d_type = TYPE_E5M2},
+        {.kernel = KERNEL_QUANTIZE, .a_type = TYPE_BF16, .d_type = TYPE_E4M3},
+    };
+    const size_t most = count > 1 ? strtoul(words[1], NULL, 10) : SIZE_MAX;
+    for (size_t i = 0; i < 2 * WM_COUNT(SPECS) && i < most; i++) {
+        wm_built_kernel built;
+        if (wm_jit_build(&SPECS[i / 2], i % 2 ? 80 : 90, 0, &built) != WM_OK) {
+            fprintf(stderr, "%s\n", wm_last_error());
+            return 1;
+        }
+        puts(built.binary.log);
+        free(built.binary.storage);
+    }
+    return 0;
+}

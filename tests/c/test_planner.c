@@ -1,0 +1,118 @@
+/* Holds the plans of seeded random problems to the hardware's limits and the caller's options. */
+#include <math.h>
+#include <string.h>
+
+#include "base/hash.h"
+#include "check.h"
+#include "plan/plan.h"
+#include "shared/sm90_shape.h"
+
+static wm_problem plain_problem(i32 m, i32 n, i32 k) {
+    return (wm_problem){LAYOUT_DENSE,
+                        m,
+                        n,
+                        k,
+                        1,
+                        m,
+                        TYPE_E4M3,
+                        TYPE_E4M3,
+                        TYPE_BF16,
+                        .a_scale_type = TYPE_FP32,
+                        .b_scale_type = TYPE_FP32,
+                        .d_fits_tma = true};
+}
+
+static wm_problem random_problem(void) {
+    wm_problem p = plain_problem(random_below(2 << random_below(18)), random_below(2 << random_below(17)),
+                                 8 * random_below(2 << random_below(13)));
+    p.layout = random_below(4);
+    p.groups = p.layout ? 1 + random_below(2 << random_below(12)) : 1;
+    p.group_rows = wm_guess_group_rows(&p, random_below(2) ? random_below(500) : 0);
+    p.a_type = RANDOM_OF(TYPE_E4M3, TYPE_E5M2, TYPE_BF16);
+    p.d_type = RANDOM_OF(TYPE_BF16, TYPE_FP32);
+    p.c_type = RANDOM_OF(TYPE_NONE, TYPE_FP32);
+    p.b_scale_per_row = random_below(2);
+    p.d_fits_tma = random_below(2);
+    p.sm_budget = RANDOM_OF(0, 0, 1, 7, 66, 131, 1000);
+    p.batch_invariant = random_below(2);
+    p.constant_weights = random_below(2);
+    return p;
+}
+
+static void check_limits(const wm_problem *p, const wm_device *device, const wm_plan *plan) {
+    const wm_config *c = &plan->config;
+    char name[sizeof((wm_plan_info *)0)->name];
+    wm_name_config(c, name, sizeof name);
+    CHECK(plan->workers >= 1 && isfinite(plan->estimated_us) && plan->estimated_us >= 0, "%s", name);
+    CHECK(!p->sm_budget || p->sm_budget >= device->sms || plan->workers * plan->cluster_blocks <= p->sm_budget, "%s",
+          name);
+
+    wm_config parsed;
+    wm_plan again;
+    CHECK(wm_parse_config(name, &parsed) == WM_OK && wm_plan_config(p, device, &parsed, &again) == WM_OK, "%s",
+          wm_last_error());
+    CHECK(!memcmp(&again.config, c, sizeof *c) && !memcmp(&again.spec, &plan->spec, sizeof again.spec),
+          "%s names another plan", name);
+    if (c->kernel == KERNEL_GENERAL)
+        return;
+
+    const wm_sm90_shape s = wm_sm90_shape_of(plan->spec);
+    CHECK(c->room * (plan->shared_bytes + 1024) <= device->shared_bytes + 1024, "%s", name);
+    CHECK(c->room * s.threads * s.entry_registers <= 65536 && plan->cluster_blocks <= 8, "%s", name);
+    CHECK(s.consumers * s.consumer_registers + s.loader_registers <= (s.consumers + 1) * s.entry_registers, "%s", name);
+    CHECK(s.stage_bytes % 1024 == 0 && s.a_bytes % 1024 == 0 && s.staging_bytes % 1024 == 0 && s.scale_bytes % 16 == 0,
+          "%s", name);
+    CHECK(c->stages >= (p->a_type == TYPE_BF16 ? QUANTIZER_WARPS : 2) && c->stages <= MAX_STAGES, "%s", name);
+    CHECK(c->split == 1 || (!p->batch_invariant && c->split <= wm_ceil_div(p->k, SCALE_BLOCK)), "%s", name);
+}
+
+static void check_random_problems(const wm_device *device) {
+    for (int round = 0; round < 3000; round++) {
+        const wm_problem p = random_problem();
+        wm_plan *plans;
+        size_t count;
+        CHECK(wm_list_plans(&p, device, &plans, &count) == WM_OK, "%s", wm_last_error());
+        for (size_t i = 0; i < count; i++)
+            check_limits(&p, device, &plans[i]);
+        const wm_plan best = wm_best_plan(&p, device);
+        CHECK((best.config.kernel == KERNEL_GENERAL) == (p.k == 0), "round %d: tensor cores must take all but K = 0",
+              round);
+        free(plans);
+    }
+}
+
+/* An engine meets every M, and each new kernel costs it a compilation. */
+static void check_few_kernels_serve_every_m(const wm_device *device) {
+    enum { MOST = 48 };
+    wm_spec seen[MOST];
+    size_t count = 0;
+    for (i32 m = 1; m <= 8192; m += 1 + m / 256) {
+        const wm_problem p = plain_problem(m, 4096, 7168);
+        const wm_spec spec = wm_best_plan(&p, device).spec;
+        size_t i = 0;
+        while (i < count && memcmp(&seen[i], &spec, sizeof spec) != 0)
+            i++;
+        CHECK(i < MOST, "more than %d kernels by M = %d", MOST, m);
+        seen[i] = spec;
+        count += i == count;
+    }
+}
+
+/* The examples of FIPS 180-4, of one block and of two. */
+static void check_sha256(void) {
+    static const char TWO[] = "abcdbcdecdefdefgefghfghighijhijkijkljklmklmnlmnomnopnopq";
+    CHECK(!strcmp(wm_sha256("abc", 3).hex, "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"),
+          "one block");
+    CHECK(
+        !strcmp(wm_sha256(TWO, sizeof TWO - 1).hex, "248d6a61d20638b8e5c026930c3e6039a33ce45964ff2167f6ecedd419db06c1"),
+        "two");
+}
+
+int main(void) {
+    wm_device device;
+    CHECK(wm_device_preset("sm_90a", &device) == WM_OK, "%s", wm_last_error());
+    check_random_problems(&device);
+    check_few_kernels_serve_every_m(&device);
+    check_sha256();
+    return 0;
+}

@@ -1,0 +1,80 @@
+"""The command line."""
+
+import re
+
+import pytest
+from programs import cli
+
+import warpmill
+
+DECODE = "fp8-gemm --m 16 --n 4096 --k 7168"
+
+
+def test_info():
+    text = cli("info")
+    assert f"warpmill  {warpmill.__version__}" in text
+    assert re.search(r"^gpu .*^compiler  NVRTC \d+\.\d+.*^cache +\d+ kernels", text, re.MULTILINE | re.DOTALL)
+    assert 'compiler  none: WARPMILL_NVRTC is "/no/such.so"' in cli("info", WARPMILL_NVRTC="/no/such.so")
+    assert cli("--version") == f"warpmill {warpmill.__version__}\n"
+    assert cli("plan --help").startswith("usage: warpmill info")
+
+
+def test_plan():
+    text = cli(f"plan {DECODE} --arch sm_90a")
+    assert re.search(
+        r"^plan +skinny:16x.*^why +the least estimate\nrunners-up, 5 of \d+", text, re.MULTILINE | re.DOTALL
+    )
+    assert re.search(r"split=[2-8]", text)
+    assert not re.search(r"split=[2-8]", cli(f"plan {DECODE} --arch=sm_90a --batch-invariant --all"))
+    assert int(re.search(r"launch +(\d+) blocks", cli(f"plan {DECODE} --arch sm_90a --sms 20"))[1]) <= 20
+    assert "plan      tall:64x64,split=2," in cli(f"plan {DECODE} --arch sm_90a --plan tall:64x64,split=2")
+    assert re.search("plan      general\n.*\n.*need Hopper", cli(f"plan {DECODE} --arch sm_80"))
+    assert cli("plan fp8-masked --m 0,64,1024 --n 512 --k 512 --groups 8 --arch sm_90a").count("\nplan ") == 3
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        "fp8-gemm --m 3 --a-type bf16 --d-type fp32 --bias",
+        "fp8-gemm --m 0",
+        "fp8-contiguous --m 700 --groups 3 --b-scale-rows 1",
+        "fp8-offsets --m 77 --groups 5 --accumulate --b-type e5m2",
+        "fp8-masked --m 40 --groups 4 --expected-m 9 --d-type fp16",
+    ],
+)
+def test_bench(device, problem):
+    text = cli(f"bench {problem} --n 200 --k 328 --device {device}")
+    assert ("device   CPU" in text) == (device == "cpu")
+    assert float(re.search(r"error +(\S+)", text)[1]) < 3e-3
+    assert float(re.search(r"speed +(\S+) us", text)[1]) >= 0
+    assert ("all 4096 sampled" in text) != ("--m 0" in problem)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("", 'the command is ""'),
+        ("plan fp4-gemm --m 1 --n 1 --k 1", 'the operation is "fp4-gemm"'),
+        ("plan fp8-gemm --m 1 --n 1", "--k is missing"),
+        ("plan fp8-gemm --m 1 --n 1 --k", "--k needs a value"),
+        ("plan fp8-gemm --m 1, --n 1 --k 1", '--m is "1,"'),
+        ("plan fp8-gemm --m 1 --n -5 --k 1", '--n is "-5"'),
+        ("plan fp8-gemm --m 1 --n 1e3 --k 1", '--n is "1e3"'),
+        ("plan fp8-gemm --m 1 --n 1 --k 99999999999999999999", "--k is"),
+        ("plan fp8-masked --m 1 --n 1 --k 1", "--groups is missing"),
+        (f"plan {DECODE} --groups 2", "fp8-gemm has no groups"),
+        (f"plan {DECODE} --arch sm_70", 'arch is "sm_70"'),
+        (f"plan {DECODE} --d-type e4m3", "d has type E4M3"),
+        (f"plan {DECODE} --device cpu", "`warpmill plan` has no option --device"),
+        (f"bench {DECODE} --device tpu", '--device is "tpu"'),
+        (f"tune {DECODE} --device cpu", "only a GPU has plans to tune"),
+        ("cache empty", 'the action is "empty"'),
+        ("info all", 'did not expect "all"'),
+    ],
+)
+def test_a_wrong_command_line(line, words):
+    assert words in cli(line, status=2)
+
+
+def test_a_missing_gpu_is_not_replaced_by_the_cpu():
+    assert "warpmill: " in cli(f"bench {DECODE} --device cuda:63", status=1)

@@ -1,0 +1,17 @@
+"""Replays the stored timings through the shipped cost model, so that a change to either cannot quietly spoil it."""
+
+import sys
+
+from programs import ROOT
+
+sys.path.insert(0, str(ROOT / "bench"))
+
+
+def test_choices_stay_near_the_fastest_measured_plan():
+    from stored_sweeps import Sweeps
+
+    sweeps = Sweeps()
+    regrets = sweeps.regrets(sweeps.shipped_estimates())
+    assert len(sweeps.names) == sum(len(shape["us"]) for shape in sweeps.shapes) > 30_000
+    assert regrets.mean() < 0.015
+    assert regrets.max() < 0.2

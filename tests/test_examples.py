@@ -1,0 +1,40 @@
+"""The checkpoint example, on a small checkpoint made here, and the code in the README and the docs."""
+
+import re
+import sys
+
+import pytest
+import torch
+from programs import ROOT, run
+from safetensors.torch import save_file
+
+import warpmill
+
+EXAMPLE = ROOT / "examples/checkpoint.py"
+
+
+def test_checkpoint_in_bf16_and_fp8(device, tmp_path):
+    torch.manual_seed(0)
+    data, scale = warpmill.quantize(torch.randn(200, 576), (128, 128))
+    tensors = {"up.weight": torch.randn(300, 256).bfloat16(), "up.bias": torch.randn(300), "norm.weight": torch.ones(8)}
+    tensors |= {"down.weight": data, "down.weight_scale_inv": scale, "down.input": torch.randn(5, 576)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    text = run(sys.executable, EXAMPLE, tmp_path / "model.safetensors", "--device", device)
+    assert f"2 linear layers on {device}" in text
+    kernel, total = map(float, re.findall(r"(\S+) from FP64", text))
+    assert kernel < 1e-3
+    assert 0.01 < total < 0.05
+
+
+def test_fp8_weights_without_scales_are_refused(tmp_path):
+    save_file({"up.weight": torch.ones(8, 128).to(torch.float8_e4m3fn)}, tmp_path / "model.safetensors")
+    assert "no up.weight_scale_inv" in run(sys.executable, EXAMPLE, tmp_path / "model.safetensors", status=1)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_python_in_the_docs(device, page):
+    """The examples hold their own assertions."""
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+    assert "assert" in code
+    with torch.device(device):
+        exec(code, {})

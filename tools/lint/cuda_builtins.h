@@ -1,0 +1,45 @@
+/* What NVRTC and the generated source give a kernel, declared so that clang-tidy can read one without CUDA's headers.
+ */
+#pragma once
+#pragma clang system_header
+
+#define __CUDACC__ 1
+#define __device__ __attribute__((host, device)) /* so that constants can be computed with these functions */
+#define __global__ __attribute__((global))
+#define __shared__ __attribute__((shared))
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+struct uint2 {
+    unsigned x, y;
+};
+struct uint4 {
+    unsigned x, y, z, w;
+};
+struct float2 {
+    float x, y;
+};
+struct float4 {
+    float x, y, z, w;
+};
+extern const __attribute__((device)) uint4 threadIdx, blockIdx, gridDim;
+
+__device__ uint2 make_uint2(unsigned, unsigned);
+__device__ uint4 make_uint4(unsigned, unsigned, unsigned, unsigned);
+__device__ float2 make_float2(float, float);
+__device__ float4 make_float4(float, float, float, float);
+__device__ float fmaf(float, float, float), fmaxf(float, float), fabsf(float), __uint_as_float(unsigned);
+__device__ unsigned __float_as_uint(float), __ballot_sync(unsigned, int), min(unsigned, unsigned);
+__device__ unsigned atomicOr(unsigned *, unsigned), atomicMax(unsigned *, unsigned);
+__device__ int __ffs(int), __reduce_min_sync(unsigned, int);
+__device__ unsigned long __cvta_generic_to_shared(const void *);
+__device__ void __syncwarp();
+__device__ bool isnan(float);
+template <typename T> __device__ T __shfl_sync(unsigned, T, int);
+template <typename T> __device__ T __shfl_xor_sync(unsigned, T, int);
+
+#include "shared/spec.h"
+static constexpr wm_spec SPEC = LINT_SPEC;
+static inline __device__ void wgmma(float *, u64, u64, i32) {}
