@@ -18,8 +18,8 @@ static size_t count, capacity;
 /* `sizes` has the layout, m, n, k, groups, expected_m, whether a is BF16, and the card's GB/s. False if the plan
  * is not a candidate. */
 WM_API bool add_plan(const int32_t *sizes, const char *name) {
-    timed_plan p = {.problem = {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], 0, sizes[6] ? TYPE_BF16 : TYPE_E4M3,
-                                TYPE_E4M3, TYPE_BF16, .d_fits_tma = true}};
+    timed_plan p = {.problem = {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], 0,
+                                .a_type = sizes[6] ? TYPE_BF16 : TYPE_E4M3, TYPE_E4M3, TYPE_BF16, .d_fits_tma = true}};
     wm_config config;
     p.problem.group_rows = wm_guess_group_rows(&p.problem, sizes[5]);
     if (wm_device_preset("sm_90a", &p.device) || wm_parse_config(name, &config) ||

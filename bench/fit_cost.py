@@ -13,9 +13,11 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 from stored_sweeps import ROOT, Sweeps
+from torch.nn.functional import softsign as squash
 
 FORMULA_FILE = ROOT / "src/plan/sm90_weights.h"
 NETWORK_FILE = ROOT / "src/plan/correction_weights.inc"
+MEMBERS = 3
 WEIGHT = re.compile(r"^(WEIGHT\(\w+, )([^,]+)", re.MULTILINE)
 
 
@@ -41,22 +43,25 @@ def fit_formula(sweeps, start, used):
     return np.exp(least_squares(residuals, np.log(start), jacobian, max_nfev=10).x)
 
 
-def squash(x):
-    return x / (1 + x.abs())
+def log_factor(vote):
+    return 0.3 * squash(vote)
 
 
 class Network:
-    """The twin of src/plan/correction.c, trained on inputs scaled to unit variance."""
+    """The twin of src/plan/correction.c. Its units are trained as separate members, whose mean is steadier than any."""
 
     def __init__(self, traits, units):
         self.least, self.greatest = traits.amin(0), traits.amax(0)
         self.mean, self.spread = traits.mean(0), traits.std(0)
         torch.manual_seed(0)
-        self.inner, self.outer = torch.nn.Linear(traits.shape[1], units), torch.nn.Linear(units, 1)
+        self.inner = torch.nn.Linear(traits.shape[1], units)
+        self.outer = torch.nn.Parameter(0.1 * torch.randn(units))
+        self.outer_bias = torch.nn.Parameter(torch.zeros(MEMBERS))
+        self.member_of = torch.eye(MEMBERS).repeat(units // MEMBERS, 1)
 
-    def log_factor(self, traits):
+    def votes(self, traits):
         scaled = (traits.clamp(self.least, self.greatest) - self.mean) / self.spread
-        return 0.3 * squash(self.outer(squash(self.inner(scaled))))[:, 0]
+        return squash(self.inner(scaled)) @ (self.outer[:, None] * self.member_of) + self.outer_bias
 
     def as_c(self):
         inner = self.inner.weight.T / self.spread[:, None]
@@ -65,8 +70,8 @@ class Network:
             "greatest": self.greatest,
             "inner": inner,
             "inner_bias": self.inner.bias - self.mean @ inner,
-            "outer": self.outer.weight[0],
-            "outer_bias": self.outer.bias[0],
+            "outer": self.outer / MEMBERS,
+            "outer_bias": self.outer_bias.mean(),
         }
 
         def text(x):
@@ -76,23 +81,23 @@ class Network:
         return "\n".join(["/* Written by bench/fit_cost.py. */", *lines, ""])
 
 
-def fit_network(sweeps, estimates, traits, used, steps=2000):
+def fit_network(sweeps, estimates, traits, used, steps=1500):
     keep = used[sweeps.shape_of]
     shape_of = torch.tensor(np.cumsum(used) - 1)[sweeps.shape_of[keep]]
-    error, excess, matters, estimates, traits = (
-        torch.tensor(x[keep]).float()
-        for x in (estimates - sweeps.measured, sweeps.excess, importance(sweeps), estimates, traits)
+    error, excess, matters, traits = (
+        torch.tensor(x[keep]).float() for x in (estimates - sweeps.measured, sweeps.excess, importance(sweeps), traits)
     )
+    error, excess, matters = error[:, None], excess[:, None], matters[:, None]
     network = Network(traits, sweeps.model.unit_count())
-    parameters = [*network.inner.parameters(), *network.outer.parameters()]
+    parameters = [*network.inner.parameters(), network.outer, network.outer_bias]
     optimiser = torch.optim.AdamW(parameters, weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.02, total_steps=steps)
 
     def total(values):
-        return torch.zeros(int(used.sum())).index_add(0, shape_of, values)
+        return torch.zeros(int(used.sum()), MEMBERS).index_add(0, shape_of, values)
 
     for _ in range(steps):
-        corrected = error + network.log_factor(traits)
+        corrected = error + log_factor(network.votes(traits))
         shared = total(corrected * matters)
         own = corrected - shared[shape_of]
         odds = torch.exp((-(own + excess) / 0.015).clamp(-40, 40))
@@ -109,7 +114,8 @@ def fit(sweeps, start, used):
     weights = fit_formula(sweeps, start, used)
     estimates, traits = sweeps.formula(weights)
     network = fit_network(sweeps, estimates, traits, used)
-    return weights, network, estimates, estimates + network.log_factor(torch.tensor(traits)).detach().numpy()
+    correction = log_factor(network.votes(torch.tensor(traits)).mean(1)).detach().numpy()
+    return weights, network, estimates, estimates + correction
 
 
 def report(title, sweeps, regrets):

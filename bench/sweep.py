@@ -70,13 +70,20 @@ def shapes(seed):
                 yield Shape(layout, m, n, k, groups, spread, capacity=max(256, 2 * m) * (layout == "counts"))
 
 
-def measure(shape, most_plans, compilers):
+def measure(shape, most_plans, burst_us, compilers):
     problem = Problem(shape)
     plans = [plan for plan in problem.plans() if plan.name != "general"][:most_plans]
     list(compilers.map(problem.compile, [plan.name for plan in plans]))
     calls = {plan.name: problem.warpmill(plan=plan.name) for plan in plans}
     expected_us = plans[0].estimated_us
-    times = race(calls, problem.copies, burst_us=250, rounds=3, rest_s=expected_us * 2e-6, expected_us=expected_us)
+    times = race(
+        calls,
+        problem.copies,
+        burst_us=burst_us,
+        rounds=3,
+        rest_s=max(expected_us, burst_us) * 1e-6,
+        expected_us=expected_us,
+    )
     call = {"buffer_rows": problem.d.shape[-2], "expected_m": shape.expected_m or 0}
     return {**dataclasses.asdict(shape), **call, "us": times}
 
@@ -86,11 +93,19 @@ def main():
     parser.add_argument("out")
     parser.add_argument("--seed", type=int, default=0, help="draws the sizes of M")
     parser.add_argument("--plans", type=int, default=56, help="how many of each shape's candidates to time")
+    parser.add_argument("--burst-us", type=int, default=250, help="longer bursts show more of the power limit")
+    parser.add_argument("--grouped", action="store_true", help="leave out the dense shapes")
     options = parser.parse_args()
     card = torch.cuda.get_device_name()
     with gzip.open(options.out, "wt") as out, ThreadPoolExecutor(os.cpu_count()) as compilers:
         for shape in shapes(options.seed):
-            print(json.dumps({"card": card, **measure(shape, options.plans, compilers)}), file=out, flush=True)
+            if options.grouped and shape.layout == "dense":
+                continue
+            print(
+                json.dumps({"card": card, **measure(shape, options.plans, options.burst_us, compilers)}),
+                file=out,
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

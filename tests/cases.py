@@ -1,7 +1,9 @@
 """The problems that every candidate plan must get right, and whose kernels must compile cleanly."""
 
+import random
+
 import torch
-from oracle import BF16, E5M2, FP16, FP32, Case
+from oracle import BF16, E4M3, E5M2, FP16, FP32, LAYOUTS, Case
 
 MIXED = (0, 1, 257, 64, 0, 130, 17, 600, 192, 0)
 
@@ -32,6 +34,7 @@ SHAPES = {
         expected_m=8,
         ids=(-1,) * 130 + (2,) * 3 + (-1, 4, 0, 0) + (1,) * 400 + (3,) * 70 + (-1,) * 300 + (0, 1) * 9,
     ),
+    "ids_mostly_padding": Case("ids", (1,) * 3, 64, 128, ids=(0,) * 9 + (-1,) * 45000 + (2,) * 200 + (-1,) * 999),
     "offsets": Case("offsets", MIXED, 392, 640),
     "offsets_small": Case("offsets", (3, 0, 9, 30, 1) * 14, 264, 256, expected_m=8),
     "counts": Case("counts", MIXED, 392, 640, capacity=601),
@@ -64,3 +67,38 @@ FEATURES = {
 }
 
 ALL = {**SHAPES, **FEATURES}
+
+RANDOM_CASES = 160
+
+
+def random_case(seed):
+    """Sizes around the edges of tiles, with any mix of types and strides."""
+    draw, layout = random.Random(seed).choice, LAYOUTS[seed % len(LAYOUTS)]
+    forms, wide = ["padded", "plain", "transposed", "misaligned", "stepped"], [BF16, FP16, FP32]
+
+    def around(*edges):
+        return draw(edges) + draw([-1, 0, 1])
+
+    return Case(
+        layout,
+        tuple(around(1, 8, 16, 64, 128, 256) for _ in range(1 if layout == "dense" else draw([1, 2, 4]))),
+        n=around(1, 8, 64, 128, 200),
+        k=around(1, 16, 128, 256, 640),
+        expected_m=draw([None, 1, 10**6]),
+        a_type=draw([E4M3, E5M2]),
+        b_type=draw([E4M3, E5M2]),
+        d_type=draw(wide),
+        c_type=draw([None, None, *wide]),
+        bias_type=draw([None, None, *wide]),
+        index_type=draw([torch.int32, torch.int64]),
+        b_scale_rows=draw([128, 1]),
+        packed=draw(["", "a", "b", "ab"]),
+        a_form=draw(["padded"] * 8 + forms),
+        b_form=draw(["padded"] * 8 + forms),
+        d_form=draw(["aligned", "misaligned", "transposed"]),
+        scale_form=draw([*forms, "column_major"]),
+    )
+
+
+def random_budget(seed):
+    return (None, None, 1, 5, None)[seed % 5]

@@ -109,6 +109,16 @@ def test_columns_of_one_buffer_do_not_overlap(device):
         warpmill.fp8_gemm(problem.a, problem.b, out=buffer[:, :136], c=buffer[:, 135:271])
 
 
+def test_bad_operands_with_no_output_given():
+    a, b = (warpmill.quantize(torch.ones(4, 128)) for _ in range(2))
+    with pytest.raises(TypeError, match="b is a str"):
+        warpmill.fp8_gemm(a, "text")
+    with pytest.raises(ValueError, match="a has 0 items"):
+        warpmill.fp8_gemm((), b)
+    with pytest.raises(ValueError, match=r"b has shape \[128\]"):
+        warpmill.fp8_gemm(a, (b[0][0], b[1]))
+
+
 def test_a_tensor_with_no_memory():
     with torch._subclasses.FakeTensorMode():
         x, out = torch.empty(4, 128), (torch.empty(4, 128, dtype=E4M3), torch.empty(4, 1))

@@ -3,9 +3,7 @@
 import cases
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from oracle import BF16, E4M3, E5M2, FP16, FP32, LAYOUTS, Case, Problem, bits, relaid, same_bits
+from oracle import BF16, FP32, LAYOUTS, Case, Problem, bits, relaid, same_bits
 
 import warpmill
 
@@ -23,42 +21,9 @@ def test_every_candidate_plan(device, name):
                 problem.run(plan=plan)
 
 
-def _around(*edges):
-    return st.sampled_from(sorted({max(0, edge + step) for edge in edges for step in (-1, 0, 1)}))
-
-
-@st.composite
-def _any_case(draw, layout):
-    rows = draw(st.lists(_around(0, 8, 16, 64, 128, 256), min_size=1, max_size=1 if layout == "dense" else 4))
-    forms = ["padded", "plain", "transposed", "misaligned", "stepped"]
-    wide = [BF16, FP16, FP32]
-    return Case(
-        layout,
-        tuple(rows),
-        n=draw(_around(0, 8, 64, 128, 200)),
-        k=draw(_around(0, 16, 128, 256, 640)),
-        expected_m=draw(st.sampled_from([None, 1, 10**6])),
-        a_type=draw(st.sampled_from([E4M3, E5M2])),
-        b_type=draw(st.sampled_from([E4M3, E5M2])),
-        d_type=draw(st.sampled_from(wide)),
-        c_type=draw(st.sampled_from([None, None, *wide])),
-        bias_type=draw(st.sampled_from([None, None, *wide])),
-        index_type=draw(st.sampled_from([torch.int32, torch.int64])),
-        b_scale_rows=draw(st.sampled_from([128, 1])),
-        packed=draw(st.sampled_from(["", "a", "b", "ab"])),
-        a_form=draw(st.sampled_from(["padded"] * 8 + forms)),
-        b_form=draw(st.sampled_from(["padded"] * 8 + forms)),
-        d_form=draw(st.sampled_from(["aligned", "misaligned", "transposed"])),
-        scale_form=draw(st.sampled_from([*forms, "column_major"])),
-    )
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("exact", [True, False])
-@settings(max_examples=20)
-@given(data=st.data(), sm_budget=st.sampled_from([None, 1, 5]))
-def test_any_sizes_types_and_strides(device, layout, data, exact, sm_budget):
-    Problem(data.draw(_any_case(layout)), device, exact).run(sm_budget=sm_budget)
+@pytest.mark.parametrize("seed", range(cases.RANDOM_CASES))
+def test_any_sizes_types_and_strides(device, seed):
+    Problem(cases.random_case(seed), device, exact=seed % 3 > 0).run(sm_budget=cases.random_budget(seed))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

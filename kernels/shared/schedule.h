@@ -134,6 +134,32 @@ WM_INLINE i32 wm_first_other(const wm_schedule *s, wm_tiling t, i32 row, i32 lim
     return first;
 }
 
+/* A buffer sized for the worst case is mostly padding, and each look at it waits for memory. So these two look at a lot
+ * of it at once, with loads that do not depend on each other. */
+enum { CHUNKS_AT_ONCE = 8, BLOCKS_AT_ONCE = 4 };
+
+/* Whether any of blocks first + lane, first + lane + 32, ... starts with something other than padding. */
+WM_INLINE bool wm_any_block_starts(const wm_schedule *s, wm_tiling t, i32 first, i32 lane) {
+    const i32 last = (s->m - 1) / ID_BLOCK_ROWS;
+    i32 common_bits = -1;
+    WM_UNROLL
+    for (i32 i = 0; i < CHUNKS_AT_ONCE; i++)
+        common_bits &= wm_index_at(s, t, wm_min(first + i * 32 + lane, last) * ID_BLOCK_ROWS);
+    return common_bits != -1;
+}
+
+/* Whether a lane finds anything but padding in its rows of a worker's next few blocks. */
+WM_INLINE bool wm_any_row_is_set(const wm_schedule *s, wm_tiling t, i32 first, i32 lane) {
+    const i32 last = (s->m - 1) / ID_BLOCK_ROWS;
+    i32 common_bits = -1;
+    WM_UNROLL
+    for (i32 i = 0; i < BLOCKS_AT_ONCE * 4; i++) {
+        const i32 block = wm_min(first + i / 4 * s->workers, last);
+        common_bits &= wm_index_at(s, t, wm_min(block * ID_BLOCK_ROWS + i % 4 * 32 + lane, s->m - 1));
+    }
+    return common_bits != -1;
+}
+
 WM_INLINE bool wm_next_run_of_blocks(const wm_schedule *s, wm_tiling t, wm_walk *w) {
     for (;;) {
         i32 advance = 32;
@@ -154,18 +180,27 @@ WM_INLINE bool wm_next_run_of_blocks(const wm_schedule *s, wm_tiling t, wm_walk 
         w->base += advance;
         WM_BALLOT(w->live, lane, wm_is_group(s, wm_block_id(s, t, w->base + lane)));
         WM_BALLOT(w->starts, lane, wm_block_id(s, t, w->base + lane) != wm_block_id(s, t, w->base + lane - 1));
+        for (u32 found = w->live; !found && w->base + 32 < wm_ceil_div(s->m, ID_BLOCK_ROWS);) {
+            WM_BALLOT(found, lane, wm_any_block_starts(s, t, w->base + 32, lane));
+            w->base += found ? 0 : CHUNKS_AT_ONCE * 32;
+        }
     }
 }
 
 WM_INLINE bool wm_next_stray_block(const wm_schedule *s, wm_tiling t, wm_walk *w) {
     while (w->stray_block < wm_ceil_div(s->m, ID_BLOCK_ROWS)) {
         const i32 block = w->stray_block;
-        w->stray_block += s->workers;
+        u32 found = 1;
+        if (wm_block_id(s, t, block) == -1)
+            WM_BALLOT(found, lane, wm_any_row_is_set(s, t, block, lane));
+        w->stray_block += (found ? 1 : BLOCKS_AT_ONCE) * s->workers;
+        if (!found || wm_is_group(s, wm_block_id(s, t, block)))
+            continue;
         w->row = block * ID_BLOCK_ROWS;
         w->rows = wm_min(ID_BLOCK_ROWS, s->m - w->row);
         i32 padding_rows;
         WM_LEAST(padding_rows, lane, wm_first_other(s, t, w->row, w->rows, -1, lane));
-        if (padding_rows < w->rows && !wm_is_group(s, wm_block_id(s, t, block))) {
+        if (padding_rows < w->rows) {
             /* Nobody else has looked here, so every tile is this worker's. */
             w->next = 0;
             w->stride = 1;

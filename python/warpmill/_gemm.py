@@ -75,8 +75,8 @@ def _options(
     return flags, sm_budget, plan
 
 
-def _data(operand: Operand | Tensor, name: str) -> Tensor:
-    return require_tensor(operand[0] if isinstance(operand, (tuple, list)) and operand else operand, name)
+def _data(operand: Operand | Tensor) -> Tensor:
+    return operand[0] if isinstance(operand, (tuple, list)) else operand
 
 
 def _output(a: Operand | Tensor, b: Operand, out: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
@@ -86,8 +86,12 @@ def _output(a: Operand | Tensor, b: Operand, out: Tensor | None, out_dtype: torc
         if out_dtype is not None and out_dtype != require_tensor(out, "out").dtype:
             raise ValueError(f"out_dtype is {out_dtype}: it must be left out or be that of out, {out.dtype}")
         return out
-    data = _data(a, "a")
-    shape = (*data.shape[:-1], *_data(b, "b").shape[-2:-1])
+    try:
+        data = _data(a)
+        shape = [*data.shape]
+        shape[-1] = _data(b).shape[-2]
+    except (AttributeError, IndexError):
+        return torch.empty(0)  # The operands are not matrices, and the library will say which.
     return data.new_empty(shape, dtype=out_dtype or torch.bfloat16)
 
 

@@ -103,6 +103,7 @@ static void describe(wm_fp8_call *call) {
     g->bias.group_stride = g->bias.row_stride;
 
     p->group_rows = wm_guess_group_rows(p, x->expected_m);
+    p->may_be_padding = x->layout == WM_CONTIGUOUS && !x->expected_m;
     p->a_type = x->a.type;
     p->b_type = x->b.type;
     p->d_type = x->d.type;

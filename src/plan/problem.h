@@ -8,6 +8,7 @@ enum { OPERANDS_FIT_TMA, A_UNFIT_FOR_TMA, B_UNFIT_FOR_TMA };
 typedef struct {
     i32 layout, m, n, k, groups; /* for LAYOUT_MASKED, m is a group's capacity */
     i32 group_rows;              /* the best guess at a group's valid rows; m for LAYOUT_DENSE */
+    i32 may_be_padding;          /* 1 if that guess comes only from the size of a buffer that may be mostly padding */
     i32 a_type, b_type, d_type, c_type, bias_type, a_scale_type, b_scale_type, index_type;
     i32 b_scale_per_row;
     i32 operands;   /* OPERANDS_FIT_TMA, ... */

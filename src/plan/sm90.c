@@ -200,9 +200,7 @@ static const char *choose_loads(const wm_problem *problem, wm_plan *plan) {
         is_dense && c->tail == 1 && (problem->m % worker_rows == 0 || (problem->m <= c->tile_m && !c->pair));
     if (c->kernel == KERNEL_SKINNY)
         c->box = c->tile_m;
-    choose(&c->box, has_full_tiles                           ? c->tile_m >> (c->pair == PAIR_ACROSS)
-                    : problem->group_rows > 1024 || is_dense ? SLAB_ROWS
-                                                             : 32);
+    choose(&c->box, has_full_tiles ? c->tile_m >> (c->pair == PAIR_ACROSS) : is_dense ? SLAB_ROWS : 32);
 
     const bool keeps_b = (i64)problem->n * problem->k <= L2_SHARE_BYTES && problem->group_rows >= problem->n;
     const i32 band_rows = keeps_b ? 512 : wm_min(8192, wm_max(2048, L2_SHARE_BYTES / problem->k));

@@ -262,5 +262,12 @@ void wm_sm90_estimate(const wm_problem *problem, const wm_device *device, wm_pla
         return;
     const wm_estimate estimate = wm_sm90_formula(problem, device, &FITTED, plan);
     plan->estimated_us = estimate.microseconds * wm_correction(estimate.traits);
+    /* Many groups with hundreds of rows each may as well be a buffer sized for the worst case: suit both. */
+    if (problem->may_be_padding && problem->groups >= 16 && problem->group_rows >= 512) {
+        wm_problem sparse = *problem;
+        sparse.group_rows /= 8;
+        const wm_estimate if_sparse = wm_sm90_formula(&sparse, device, &FITTED, plan);
+        plan->estimated_us = sqrt(plan->estimated_us * if_sparse.microseconds * wm_correction(if_sparse.traits));
+    }
     plan->reason = estimate.is_memory_bound ? "bound by memory" : "bound by the SMs";
 }

@@ -14,7 +14,7 @@ static wm_problem plain_problem(i32 m, i32 n, i32 k) {
                         k,
                         1,
                         m,
-                        TYPE_E4M3,
+                        .a_type = TYPE_E4M3,
                         TYPE_E4M3,
                         TYPE_BF16,
                         .a_scale_type = TYPE_FP32,

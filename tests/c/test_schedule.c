@@ -6,7 +6,7 @@
 #include "plan/plan.h"
 #include "shared/sm90_shape.h"
 
-enum { MAX_ROWS = 1 << 15, MAX_GROUPS = 80, MAX_COLS = 64 };
+enum { MAX_ROWS = 1 << 17, MAX_GROUPS = 80, MAX_COLS = 64 };
 
 typedef struct {
     wm_problem problem;
@@ -34,7 +34,10 @@ static void add_rows(job *j, i32 count, i32 id) {
 static void make_ids(job *j) {
     const i32 alignment = RANDOM_OF(128, 128, 64, 1);
     for (i32 run = 0; run < j->problem.groups; run++) {
-        add_rows(j, (-j->rows & (alignment - 1)) + (random_below(8) ? 0 : RANDOM_OF(128, 4096, 5)), -1);
+        add_rows(j,
+                 (-j->rows & (alignment - 1)) +
+                     (random_below(8) ? 0 : RANDOM_OF(128, 128, 4096, 5, 5, random_below(3) ? 256 : 40960)),
+                 -1);
         const i32 rows = random_below(20) ? random_rows() : 4000 + random_below(900);
         add_rows(j, rows, random_below(40) ? random_below(j->problem.groups) : RANDOM_OF(-2, MAX_GROUPS));
     }
@@ -65,7 +68,7 @@ static void make_job(job *j, i32 layout) {
                               RANDOM_OF(128, 1024),
                               layout ? RANDOM_OF(1, 3, 32, 33, 70) : 1,
                               0,
-                              TYPE_E4M3,
+                              .a_type = TYPE_E4M3,
                               TYPE_E4M3,
                               TYPE_BF16,
                               .d_fits_tma = true};

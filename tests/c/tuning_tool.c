@@ -10,7 +10,8 @@
 static wm_status print_plan(const wm_target *target, char **sizes) {
     const i32 m = (i32)strtol(sizes[0], NULL, 10), n = (i32)strtol(sizes[1], NULL, 10),
               k = (i32)strtol(sizes[2], NULL, 10);
-    const wm_problem problem = {LAYOUT_DENSE, m, n, k, 1, m, TYPE_E4M3, TYPE_E4M3, TYPE_BF16, .d_fits_tma = true};
+    const wm_problem problem = {LAYOUT_DENSE,      m, n, k, 1, m, .a_type = TYPE_E4M3, TYPE_E4M3, TYPE_BF16,
+                                .d_fits_tma = true};
     const wm_config none = wm_open_config(CHOOSE, 0, 0);
     char name[sizeof((wm_plan_info *)0)->name];
     wm_plan plan;
