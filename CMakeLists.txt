@@ -5,9 +5,12 @@ string(REGEX MATCHALL "[0-9]+" version "${version_lines}")
 list(JOIN version . version)
 project(warpmill VERSION ${version} LANGUAGES C)
 
-option(WARPMILL_PYTHON "Build the Python extension" ${SKBUILD})
+option(WARPMILL_PYTHON "Build the Python extension" OFF)
 option(WARPMILL_TESTS "Build the C tests and the example" OFF)
 option(WARPMILL_SEARCH_TOOLKIT "Take headers from a CUDA toolkit if no wheel has them" ON)
+if(SKBUILD)
+  set(WARPMILL_PYTHON ON)
+endif()
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release)
