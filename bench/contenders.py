@@ -1,5 +1,6 @@
 """Warpmill and whichever peers can be imported, each as a function that runs a problem."""
 
+import functools
 import importlib
 
 import torch
@@ -19,11 +20,20 @@ def _optional(name):
 DEEP_GEMM, TRITON = _optional("deep_gemm"), _optional("triton_baseline")
 
 
-def deep_gemm_call(library, problem, pdl=True):
+def with_and_without_pdl(name, call):
+    """For a call into DeepGEMM."""
+
+    def run(pdl, copy):
+        DEEP_GEMM.set_pdl(pdl)
+        return call(copy)
+
+    return {name: functools.partial(run, False), f"{name}, PDL": functools.partial(run, True)}
+
+
+def deep_gemm_call(library, problem):
     shape, a, d, index = problem.shape, problem.a, problem.d, problem.index
 
     def call(copy):
-        library.set_pdl(pdl)
         if shape.layout == "dense":
             library.fp8_gemm_nt(a, problem.b[copy], d)
         elif shape.layout == "ids":
@@ -52,8 +62,7 @@ def cublas_call(problem):
 def peers(problem):
     found = {}
     if DEEP_GEMM:
-        found["DeepGEMM"] = deep_gemm_call(DEEP_GEMM, problem, pdl=False)
-        found["DeepGEMM, PDL"] = deep_gemm_call(DEEP_GEMM, problem)
+        found |= with_and_without_pdl("DeepGEMM", deep_gemm_call(DEEP_GEMM, problem))
     if problem.shape.layout == "dense":
         found["cuBLASLt"] = cublas_call(problem)
     if TRITON:
@@ -76,12 +85,13 @@ def check_agreement(problem, calls):
     problem.d.fill_(float("nan"))
     expected = problem.warpmill()(0).float()
     valid = ~expected[..., 0].isnan()
-    if valid.sum() != sum(problem.shape.rows):
+    if valid.sum() != problem.shape.result_rows:
         raise RuntimeError(f"Warpmill wrote {valid.sum()} rows of {problem.shape}")
     expected = expected[valid]
     for name, call in calls.items():
         problem.d.fill_(float("nan"))
         result = call(0)
         result = result if isinstance(result, torch.Tensor) else problem.d
+        result = result.sum(0) if result.dim() > problem.d.dim() else result
         if not ((result[valid].float() - expected).abs() <= 0.02 * (expected.abs() + expected.std())).all():
             raise RuntimeError(f"{name} disagrees with Warpmill on {problem.shape}")

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "plan/sm90_cost.h"
-#include "shared/numbers.h"
+#include "plan/thin_cost.h"
 
 typedef struct {
     wm_problem problem;
@@ -15,17 +15,22 @@ typedef struct {
 static timed_plan *plans;
 static size_t count, capacity;
 
-/* `sizes` has the layout, m, n, k, groups, expected_m, whether a is BF16, and the card's GB/s. False if the plan
- * is not a candidate. */
-WM_API bool add_plan(const int32_t *sizes, const char *name) {
-    timed_plan p = {.problem = {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], 0,
-                                .a_type = sizes[6] ? TYPE_BF16 : TYPE_E4M3, TYPE_E4M3, TYPE_BF16, .d_fits_tma = true}};
+/* What stored_sweeps.py passes. */
+typedef struct {
+    int32_t layout, m, n, k, groups, expected_m, a_type, b_type, d_type, scaling, a_form, b_form, memory_gb_per_s;
+} timed_call;
+
+/* False if the plan cannot run the call. */
+WM_API bool add_plan(const timed_call *c, const char *name) {
+    timed_plan p = {.problem = {c->layout, c->m, c->n, c->k, c->groups, .a_type = c->a_type, c->b_type, c->d_type,
+                                .scaling = c->scaling, .a_form = c->a_form, c->b_form, .d_fits_tma = true,
+                                .aligned_results = true, .has_workspace = true}};
     wm_config config;
-    p.problem.group_rows = wm_guess_group_rows(&p.problem, sizes[5]);
+    p.problem.group_rows = wm_guess_group_rows(&p.problem, c->expected_m);
     if (wm_device_preset("sm_90a", &p.device) || wm_parse_config(name, &config) ||
         wm_plan_config(&p.problem, &p.device, &config, &p.plan))
         return false;
-    p.device.memory_gb_per_s = sizes[7];
+    p.device.memory_gb_per_s = c->memory_gb_per_s;
     if (count == capacity) {
         timed_plan *grown = realloc(plans, (capacity = 2 * capacity + 1024) * sizeof *plans);
         if (!grown)
@@ -42,14 +47,23 @@ WM_API int unit_count(void) { return CORRECTION_UNITS; }
 /* As the library does it, with the saved weights and the correction. */
 WM_API void estimate_all(double *microseconds) {
     for (size_t i = 0; i < count; i++) {
-        wm_sm90_estimate(&plans[i].problem, &plans[i].device, &plans[i].plan);
-        microseconds[i] = plans[i].plan.estimated_us;
+        timed_plan *p = &plans[i];
+        (wm_is_sm90(p->plan.config.kernel) ? wm_sm90_estimate : wm_thin_estimate)(&p->problem, &p->device, &p->plan);
+        microseconds[i] = p->plan.estimated_us;
     }
 }
 
-WM_API void apply_formula(const wm_cost_weights *weights, double *microseconds, float *traits) {
+typedef struct {
+    wm_cost_weights sm90;
+    wm_thin_weights thin;
+} all_weights;
+
+WM_API void apply_formula(const all_weights *weights, double *microseconds, float *traits) {
     for (size_t i = 0; i < count; i++) {
-        const wm_estimate estimate = wm_sm90_formula(&plans[i].problem, &plans[i].device, weights, &plans[i].plan);
+        const timed_plan *p = &plans[i];
+        const wm_estimate estimate = wm_is_sm90(p->plan.config.kernel)
+                                         ? wm_sm90_formula(&p->problem, &p->device, &weights->sm90, &p->plan)
+                                         : wm_thin_formula(&p->problem, &p->device, &weights->thin, &p->plan);
         microseconds[i] = estimate.microseconds;
         memcpy(traits + i * CORRECTION_INPUTS, estimate.traits, sizeof estimate.traits);
     }

@@ -12,13 +12,33 @@ import zlib
 import numpy as np
 import torch
 from scipy.optimize import least_squares
-from stored_sweeps import ROOT, Sweeps
+from stored_sweeps import ROOT, Sweeps, kind_of
 from torch.nn.functional import softsign as squash
 
-FORMULA_FILE = ROOT / "src/plan/sm90_weights.h"
-NETWORK_FILE = ROOT / "src/plan/correction_weights.inc"
+# Each network, and the families whose plans it corrects.
+NETWORKS = {"fp8": {"scaled": ("tall", "skinny")}, "gemm": {"broad": ("broad",), "thin": ("shrink", "expand")}}
 MEMBERS = 3
-WEIGHT = re.compile(r"^(WEIGHT\(\w+, )([^,]+)", re.MULTILINE)
+
+
+class WeightColumn:
+    """The first or second value of each WEIGHT in a header."""
+
+    def __init__(self, name, column):
+        self.path = ROOT / "src/plan" / name
+        self.pattern = re.compile(rf"^(WEIGHT\(\w+, (?:[^,]+, ){{{column}}})([^,]+)", re.MULTILINE)
+
+    def read(self):
+        return [float(value) for _, value in self.pattern.findall(self.path.read_text())]
+
+    def write(self, values):
+        """Takes as many as it needs from the iterator."""
+        self.path.write_text(self.pattern.sub(lambda match: f"{match[1]}{next(values):.4g}", self.path.read_text()))
+
+
+COLUMNS = {
+    "fp8": [WeightColumn("sm90_weights.h", 0)],
+    "gemm": [WeightColumn("sm90_weights.h", 1), WeightColumn("thin_weights.h", 0)],
+}
 
 
 def importance(sweeps):
@@ -52,7 +72,7 @@ class Network:
 
     def __init__(self, traits, units):
         self.least, self.greatest = traits.amin(0), traits.amax(0)
-        self.mean, self.spread = traits.mean(0), traits.std(0)
+        self.mean, self.spread = traits.mean(0), traits.std(0).clamp(min=0.01)
         torch.manual_seed(0)
         self.inner = torch.nn.Linear(traits.shape[1], units)
         self.outer = torch.nn.Parameter(0.1 * torch.randn(units))
@@ -81,15 +101,24 @@ class Network:
         return "\n".join(["/* Written by bench/fit_cost.py. */", *lines, ""])
 
 
-def fit_network(sweeps, estimates, traits, used, steps=1500):
+def votes_of(networks, owner, traits):
+    """`owner` says which network each plan belongs to."""
+    votes = torch.zeros(len(traits), MEMBERS)
+    for number, network in enumerate(networks):
+        votes[owner == number] = network.votes(traits[owner == number])
+    return votes
+
+
+def fit_networks(sweeps, estimates, traits, owner, used, steps=1500):
     keep = used[sweeps.shape_of]
     shape_of = torch.tensor(np.cumsum(used) - 1)[sweeps.shape_of[keep]]
     error, excess, matters, traits = (
         torch.tensor(x[keep]).float() for x in (estimates - sweeps.measured, sweeps.excess, importance(sweeps), traits)
     )
     error, excess, matters = error[:, None], excess[:, None], matters[:, None]
-    network = Network(traits, sweeps.model.unit_count())
-    parameters = [*network.inner.parameters(), network.outer, network.outer_bias]
+    owner = owner[keep]
+    networks = [Network(traits[owner == number], sweeps.model.unit_count()) for number in owner.unique()]
+    parameters = [x for network in networks for x in (*network.inner.parameters(), network.outer, network.outer_bias)]
     optimiser = torch.optim.AdamW(parameters, weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.02, total_steps=steps)
 
@@ -97,7 +126,7 @@ def fit_network(sweeps, estimates, traits, used, steps=1500):
         return torch.zeros(int(used.sum()), MEMBERS).index_add(0, shape_of, values)
 
     for _ in range(steps):
-        corrected = error + log_factor(network.votes(traits))
+        corrected = error + log_factor(votes_of(networks, owner, traits))
         shared = total(corrected * matters)
         own = corrected - shared[shape_of]
         odds = torch.exp((-(own + excess) / 0.015).clamp(-40, 40))
@@ -107,45 +136,47 @@ def fit_network(sweeps, estimates, traits, used, steps=1500):
         (100 * loss).backward()
         optimiser.step()
         schedule.step()
-    return network
+    return networks
 
 
-def fit(sweeps, start, used):
+def fit(sweeps, start, used, families):
     weights = fit_formula(sweeps, start, used)
     estimates, traits = sweeps.formula(weights)
-    network = fit_network(sweeps, estimates, traits, used)
-    correction = log_factor(network.votes(torch.tensor(traits)).mean(1)).detach().numpy()
-    return weights, network, estimates, estimates + correction
+    owner = torch.tensor([next(i for i, own in enumerate(families) if name.startswith(own)) for name in sweeps.names])
+    networks = fit_networks(sweeps, estimates, traits, owner, used)
+    correction = log_factor(votes_of(networks, owner, torch.tensor(traits)).mean(1)).detach().numpy()
+    return weights, networks, estimates, estimates + correction
 
 
 def report(title, sweeps, regrets):
     print(f"{title}: mean regret {regrets.mean():.1%}")
-    for card in sorted({shape["card"] for shape in sweeps.shapes}):
-        for kind in ("dense", "grouped"):
-            mine = [s["card"] == card and (s["layout"] == "dense") == (kind == "dense") for s in sweeps.shapes]
-            print(
-                f"  {card}, {sum(mine)} {kind} shapes: mean {regrets[mine].mean():.1%}, worst {regrets[mine].max():.0%}"
-            )
+    labels = [(shape["card"], kind_of(shape)) for shape in sweeps.shapes]
+    for card, kind in sorted(set(labels)):
+        mine = regrets[[label == (card, kind) for label in labels]]
+        print(f"  {card}, {len(mine)} {kind} shapes: mean {mine.mean():.1%}, worst {mine.max():.0%}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("operations", choices=COLUMNS)
     parser.add_argument("--folds", type=int, default=4)
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
-    sweeps, text = Sweeps(), FORMULA_FILE.read_text()
-    start = np.array([float(value) for _, value in WEIGHT.findall(text)])
+    sweeps, columns, named = Sweeps(options.operations), COLUMNS[options.operations], NETWORKS[options.operations]
+    start = np.array([value for column in columns for value in column.read()])
     if options.folds:
         fold_of = np.array([zlib.crc32(f"{s['n']}x{s['k']}".encode()) % options.folds for s in sweeps.shapes])
-        fits = [fit(sweeps, start, fold_of != fold) for fold in range(options.folds)]
+        fits = [fit(sweeps, start, fold_of != fold, named.values()) for fold in range(options.folds)]
         for title, which in ("Unseen shapes, formula alone", 2), ("Unseen shapes", 3):
             report(title, sweeps, np.choose(fold_of, [sweeps.regrets(result[which]) for result in fits]))
     if options.write:
-        weights, network, _, estimates = fit(sweeps, start, np.ones(len(sweeps.shapes), bool))
+        weights, networks, _, estimates = fit(sweeps, start, np.ones(len(sweeps.shapes), bool), named.values())
         report("Fitted shapes", sweeps, sweeps.regrets(estimates))
         values = iter(weights)
-        FORMULA_FILE.write_text(WEIGHT.sub(lambda match: f"{match[1]}{next(values):.4g}", text))
-        NETWORK_FILE.write_text(network.as_c())
+        for column in columns:
+            column.write(values)
+        for name, network in zip(named, networks, strict=True):
+            (ROOT / f"src/plan/{name}_correction.inc").write_text(network.as_c())
 
 
 if __name__ == "__main__":

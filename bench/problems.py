@@ -17,6 +17,12 @@ def ceil_div(a, b):
     return -(-a // b)
 
 
+def spread_about(mean, spread, groups):
+    """Each group's size, evenly spaced over the range and then shuffled by a fixed stride."""
+    places = [(37 * group % groups + 0.5) / groups for group in range(groups)]
+    return [round(mean * (1 + spread * (2 * place - 1))) for place in places]
+
+
 @dataclass(frozen=True)
 class Shape:
     """`m` is the rows of a dense problem, or the mean rows of a group, from which groups differ by up to `spread`."""
@@ -32,9 +38,11 @@ class Shape:
 
     @property
     def rows(self):
-        """Each group's rows, evenly spaced over the range and then shuffled by a fixed stride."""
-        places = [(37 * group % self.groups + 0.5) / self.groups for group in range(self.groups)]
-        return [round(self.m * (1 + self.spread * (2 * place - 1))) for place in places]
+        return spread_about(self.m, self.spread, self.groups)
+
+    @property
+    def result_rows(self):
+        return sum(self.rows)
 
     @property
     def expected_m(self):
@@ -103,7 +111,7 @@ class Problem:
         return lambda which: warpmill.fp8_gemm(self.a, self.b[which], out=self.d, **self.arguments, **options)
 
     def plans(self):
-        return warpmill.fp8_gemm_plans(self.a, self.b[0], out=self.d, **self.arguments)
+        return warpmill.plans(warpmill.fp8_gemm, self.a, self.b[0], out=self.d, **self.arguments)
 
     def compile(self, plan):
-        return warpmill.fp8_gemm_compile(self.a, self.b[0], out=self.d, plan=plan, **self.arguments)
+        return warpmill.precompile(warpmill.fp8_gemm, self.a, self.b[0], out=self.d, plan=plan, **self.arguments)

@@ -2,30 +2,31 @@
 
 import argparse
 import json
+import math
 import statistics
 from pathlib import Path
 
-FAMILIES = ("decode", "mid", "prefill", "contiguous", "ragged", "masked")
-PEERS = ("DeepGEMM", "cuBLASLt", "Triton")
-# The best rates seen from a kernel that only reads, and from cuBLASLt with one scale a tensor.
-BYTES_PER_US, FLOP_PER_US = {"H100": 3.17e6, "H200": 4.6e6}, 1.56e9
+FP8_FAMILIES = ("decode", "mid", "prefill", "contiguous", "ragged", "masked")
+FAMILIES = (*FP8_FAMILIES, "bf16_dense", "bf16_segment", "prenorm")
+PEERS = ("DeepGEMM", "cuBLAS", "torch._grouped_mm", "Triton")
+# The best rates seen from a kernel that only reads, and from cuBLAS.
+BYTES_PER_US, FLOP_PER_US = {"H100": 3.17e6, "H200": 4.6e6}, {"e4m3": 1.56e9, "bf16": 0.8e9}
 
 
 def time_of(case, library):
-    """A peer gets the better of its settings, and Warpmill its default."""
-    times = [
-        us for name, us in case["us"].items() if name == library or (library in PEERS and name.startswith(library))
-    ]
-    return min(times, default=None)
+    """A peer gets the best of its settings, and Warpmill its default. In the prenorm GEMM each gets its best split."""
+    if library in case["us"] and library not in PEERS:
+        return case["us"][library]
+    return min((us for name, us in case["us"].items() if name.startswith(library)), default=None)
 
 
 def best_peer(case):
-    return min(filter(None, (time_of(case, peer) for peer in PEERS)))
+    return min(filter(None, (time_of(case, peer) for peer in PEERS)), default=math.nan)
 
 
 def roofline(case, card):
     bandwidth = next((rate for name, rate in BYTES_PER_US.items() if name in card), None)
-    return bandwidth and max(case["bytes"] / bandwidth, case["flop"] / FLOP_PER_US)
+    return bandwidth and max(case["bytes"] / bandwidth, case["flop"] / FLOP_PER_US[case["type"]])
 
 
 def table(title, heading, rows):
@@ -61,13 +62,16 @@ def print_tables(results):
     heading = ["Family", "Over the best peer", "Worst case", *(f"Over {peer}" for peer in PEERS)]
     heading += ["Time with `constant_weights`", "Time with `batch_invariant`"]
     table("Speed-ups, as geometric means", heading, [summary_row(*item) for item in families.items()])
-    for name in "padding", "bf16_activations", "host", "throttled":
+    for name in "padding", "schedules", "prenorm", "bf16_activations", "host", "throttled":
         if name in results:
             table(
                 f"{name}, in microseconds",
                 ["Case", *results[name][0]["us"]],
                 [(c["case"], *c["us"].values()) for c in results[name]],
             )
+    if "other" in results:
+        rows = [(case["case"], time_of(case, "Warpmill"), best_peer(case)) for case in results["other"]]
+        table("Other types and layouts, in microseconds", ["Case", "Warpmill", "Best peer"], rows)
     if "sizes_of_m" in results:
         table("Cliffs", ["N x K", "Sizes of M", "Largest ratio", "Where"], map(worst_cliff, results["sizes_of_m"]))
     if "cold_compile" in results:
@@ -82,7 +86,8 @@ def draw(results, path):
     styles = {
         "Warpmill": ("o", "#d1495b"),
         "DeepGEMM": ("s", "#00798c"),
-        "cuBLASLt": ("^", "#66a182"),
+        "cuBLAS": ("^", "#66a182"),
+        "torch._grouped_mm": ("v", "#6a4c93"),
         "Triton": ("D", "#edae49"),
         "Roofline": ("|", "black"),
     }
@@ -106,9 +111,9 @@ def draw(results, path):
         xscale="log",
         ylim=(len(cases), -1),
         xlabel="Speed over the best peer",
-        title=f"FP8 block-scaled GEMM on {results['card']}",
+        title=results["card"],
     )
-    ticks = [0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 6]
+    ticks = [0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 6, 10, 20]
     axes.set_xticks(ticks, [f"{tick}" for tick in ticks])
     axes.minorticks_off()
     axes.axvline(1, color="grey")

@@ -10,8 +10,34 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[1]
-LAYOUTS = ("dense", "ids", "offsets", "counts")
+# The values of kernels/shared.
+LAYOUTS = {"dense": 0, "ids": 1, "offsets": 2, "counts": 3, "segment": 2, "gemm": 8, "prenorm": 9}
+TYPES = {"e4m3": 1, "bf16": 3, "fp16": 4, "fp32": 5, "tf32": 10}
 GB_PER_S = {"H100": 3352, "H200": 4814}
+
+
+def kind_of(shape):
+    return shape.get("op") or ("dense" if shape["layout"] == "dense" else "grouped")
+
+
+def _timed_call(shape):
+    """As in cost_model.c."""
+    if "op" not in shape:
+        types, scaling, order = ("bf16" if shape["bf16"] else "e4m3", "e4m3", "bf16"), 0, "nt"
+    elif shape["op"] == "prenorm":
+        types, scaling, order = ("bf16", "tf32", "fp32"), 1, "nt"
+    else:
+        types, scaling, order = (
+            (shape["dtype"], shape["dtype"], "fp32" if shape["dtype"] == "tf32" else "bf16"),
+            1,
+            shape["order"],
+        )
+    fields = [
+        LAYOUTS[shape.get("op") or shape["layout"]],
+        *(shape[key] for key in ("buffer_rows", "n", "k", "groups", "expected_m")),
+    ]
+    fields += [*map(TYPES.get, types), scaling, order[0] == "t", order[1] == "n"]
+    return (ctypes.c_int32 * 13)(*fields, next(value for card, value in GB_PER_S.items() if card in shape["card"]))
 
 
 def _build_model():
@@ -28,16 +54,15 @@ def _build_model():
 class Sweeps:
     """Arrays have an entry for each timed plan; the plans of shape i start at starts[i]. Times are logarithms."""
 
-    def __init__(self):
+    def __init__(self, operations):
+        """`operations` is "fp8" or "gemm", which stands for all the others."""
         self.model, self.shapes, self.names = _build_model(), [], []
         times, starts = [], []
-        for path in sorted((ROOT / "bench/sweeps").glob("*.jsonl.gz")):
+        for path in sorted((ROOT / "bench/sweeps" / operations).glob("*.jsonl.gz")):
             self.shapes += map(json.loads, gzip.decompress(path.read_bytes()).splitlines())
         for shape in self.shapes:
-            bandwidth = next(value for card, value in GB_PER_S.items() if card in shape["card"])
-            sizes = [shape[key] for key in ("buffer_rows", "n", "k", "groups", "expected_m", "bf16")]
-            sizes = (ctypes.c_int32 * 8)(LAYOUTS.index(shape["layout"]), *sizes, bandwidth)
-            names = [name for name in shape["us"] if self.model.add_plan(sizes, name.encode())]
+            call = _timed_call(shape)
+            names = [name for name in shape["us"] if self.model.add_plan(call, name.encode())]
             starts.append(len(times))
             self.names += names
             times += [shape["us"][name] for name in names]

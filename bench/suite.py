@@ -12,7 +12,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import contenders
+import gemm_contenders
 import torch
+from gemm_problems import GemmProblem, GemmShape
 from problems import Problem, Shape
 from timing import race, sustained
 
@@ -23,6 +25,15 @@ LINEAR = [(2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384),
 EXPERT = [(4096, 7168), (7168, 2048)]
 SMALL_EXPERT = [(1536, 2048), (2048, 768)]  # Qwen3-30B-A3B
 SPLIT_EXPERT = [(512, 7168), (7168, 256)]  # DeepSeek-V3 over 8 GPUs
+BF16_DENSE = [
+    (1, 4096, 7168), (16, 7168, 16384), (128, 4096, 7168), (128, 576, 7168), (512, 4096, 4096), (1152, 2304, 8192),
+    (256, 256, 65536), (4096, 4096, 4096), (4096, 7168, 2048), (8192, 8192, 8192),
+]  # fmt: skip
+# Segments, their mean rows, N and K: both halves of LoRA in decode and in prefill, then Mixtral's and Qwen3's experts.
+BF16_SEGMENTS = [
+    (64, 2, 16, 4096), (64, 2, 4096, 16), (16, 256, 64, 4096), (16, 256, 4096, 64), (8, 512, 14336, 4096),
+    (128, 32, 1536, 2048), (128, 256, 1536, 2048),
+]  # fmt: skip
 
 
 def _dense(*sizes):
@@ -52,15 +63,34 @@ FAMILIES = {
         (256, 128, SPLIT_EXPERT),
     ),
     "masked": _grouped("counts", 0.3, (6, 20, EXPERT), (32, 20, EXPERT), (32, 192, EXPERT), (6, 1024, EXPERT)),
+    "bf16_dense": [GemmShape("gemm", *sizes) for sizes in BF16_DENSE],
+    "bf16_segment": [GemmShape("segment", m, n, k, groups, 1.0) for groups, m, n, k in BF16_SEGMENTS],
+    "prenorm": [GemmShape("prenorm", m, 24, k) for m in (13, 137, 4096, 8192) for k in (7168, 28672)],
+    "other": [
+        GemmShape("gemm", 4096, 4096, 4096, order="nn"),
+        GemmShape("gemm", 4096, 4096, 4096, order="tn", dtype="fp16"),
+        GemmShape("gemm", 4096, 4096, 4096, dtype="e4m3"),
+        GemmShape("gemm", 4096, 4096, 4096, dtype="tf32"),
+        GemmShape("gemm", 4096, 4096, 4096, order="nn", dtype="tf32"),
+        GemmShape("gemm", 2048, 2048, 2048, order="nn", dtype="fp32"),
+        GemmShape("gemm", 4095, 4095, 4095),
+        GemmShape("gemm", 512, 512, 512, 64, order="nn"),
+        GemmShape("segment", 2, 16, 4096, 64, 1.0, order="nn"),
+        GemmShape("segment", 2, 4096, 16, 64, 1.0, order="nn"),
+        GemmShape("grouped", 256, 1024, 1024, 32, 1.0),
+        GemmShape("k_grouped", 1536, 2048, 1024, 16, 1.0, order="tn"),
+    ],
 }
 
 
 def family(name):
     for shape in FAMILIES[name]:
-        problem = Problem(shape)
-        calls = contenders.ours(problem) | contenders.peers(problem)
+        problem, rivals = (
+            (Problem(shape), contenders) if isinstance(shape, Shape) else (GemmProblem(shape), gemm_contenders)
+        )
+        calls = rivals.ours(problem) | rivals.peers(problem)
         contenders.check_agreement(problem, calls)
-        work = {"flop": shape.flop, "bytes": shape.least_bytes}
+        work = {"flop": shape.flop, "bytes": shape.least_bytes, "type": getattr(shape, "dtype", "e4m3")}
         yield {"case": str(shape), **work, "plan": problem.plans()[0].name, "us": race(calls, problem.copies)}
 
 
@@ -94,9 +124,32 @@ def sizes_of_m():
         with ThreadPoolExecutor(os.cpu_count()) as compilers:
             list(compilers.map(lambda part: part.compile(None), parts.values()))
         times = race(
-            {m: part.warpmill() for m, part in parts.items()}, whole.copies, burst_us=500, rounds=3, rest_s=0.002
+            {m: part.warpmill() for m, part in parts.items()}, whole.copies, burst_us=1000, rounds=5, rest_s=0.004
         )
         yield {"case": f"{n}x{k}", "us": times, "plans": {m: part.plans()[0].name for m, part in parts.items()}}
+
+
+def schedules():
+    """Shapes whose large tiles fill the last wave badly, and one that fills it."""
+    for sizes in (
+        (256, 256, 65536),
+        (640, 768, 32768),
+        (1152, 2304, 8192),
+        (1280, 3584, 16384),
+        (2304, 2048, 16384),
+        (3200, 3072, 8192),
+        (4096, 4096, 4096),
+    ):
+        problem = GemmProblem(GemmShape("gemm", *sizes))
+        calls = {
+            name or "planner": problem.warpmill(schedule=name)
+            for name in ("data_parallel", "split_k", "stream_k", None)
+        }
+        yield {
+            "case": str(problem.shape),
+            "plan": problem.plans()[0].name,
+            "us": race(calls | gemm_contenders.peers(problem), problem.copies),
+        }
 
 
 def bf16_activations():
@@ -135,19 +188,29 @@ def host():
         }
         if contenders.DEEP_GEMM:
             calls["DeepGEMM"] = lambda a=a, b=b, d=d: contenders.DEEP_GEMM.fp8_gemm_nt(a, b, d)
+        plain = GemmProblem(GemmShape("gemm", shape.m, shape.n, shape.k))
+        calls["gemm(out=...)"] = lambda a=plain.a, b=plain.b[0], d=plain.d: warpmill.gemm(a, b, out=d)
         yield {"case": str(shape), "us": {name: _host_us(call) for name, call in calls.items()}}
 
 
 def cold_compile():
     """In a new process with an empty cache, so loading NVRTC is included."""
-    for problem in "fp8-gemm --m 16", "fp8-gemm --m 4096", "fp8-contiguous --m 32768 --groups 8":
+    for problem in (
+        "fp8-gemm --m 16",
+        "fp8-gemm --m 4096",
+        "fp8-contiguous --m 32768 --groups 8",
+        "fp8-contiguous --m 32768 --groups 8 --plan tall:256x128,pair=1",
+        "gemm --m 4096",
+    ):
         with tempfile.TemporaryDirectory() as cache:
             command = [sys.executable, "-m", "warpmill", "compile", *problem.split(), "--n", "4096", "--k", "7168"]
             text = subprocess.check_output(command, env={**os.environ, "WARPMILL_CACHE_DIR": cache}, text=True)
         yield {"case": problem, "seconds": float(re.search(r"compiled in (\S+) s", text)[1])}
 
 
-EXTRAS = {part.__name__: part for part in (padding, sizes_of_m, bf16_activations, host, cold_compile, throttled)}
+EXTRAS = {
+    part.__name__: part for part in (padding, sizes_of_m, schedules, bf16_activations, host, cold_compile, throttled)
+}
 
 
 def main():

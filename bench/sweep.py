@@ -9,6 +9,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from gemm_problems import GemmProblem, GemmShape
 from problems import Problem, Shape
 from timing import race
 
@@ -70,9 +71,53 @@ def shapes(seed):
                 yield Shape(layout, m, n, k, groups, spread, capacity=max(256, 2 * m) * (layout == "counts"))
 
 
+def gemm_shapes(seed):
+    draw = random.Random(seed)
+    for n, k in LINEAR:
+        for start in range(0, len(ROWS) - 1, 6):
+            yield GemmShape(
+                "gemm", draw.choice(ROWS[start : start + 6]), n, k, order=draw.choice(["nt", "nt", "nt", "nn"])
+            )
+    for _ in range(40):  # Weight gradients, and other shapes whose tiles do not fill the card.
+        m, n = (draw.choice([128, 256, 384, 512, 768, 1152, 1536, 2304, 3072]) for _ in range(2))
+        yield GemmShape(
+            "gemm",
+            m,
+            n,
+            draw.choice([1024, 4096, 8192, 16384, 65536][: 5 if m * n < 2**20 else 4]),
+            order=draw.choice(["nt", "tn"]),
+        )
+    for _ in range(24):
+        n, k = draw.choice(LINEAR[:12])
+        yield GemmShape(
+            "gemm",
+            draw.choice(ROWS[8:22]),
+            n,
+            k,
+            order=draw.choice(["nt", "nt", "nn"]),
+            dtype=draw.choice(["tf32", "e4m3"]),
+        )
+    for hidden, inner, groups in EXPERTS:
+        for n, k in (2 * inner, hidden), (hidden, inner):
+            m = draw.choice([m for m in GROUP_ROWS if m * groups <= 2**14])
+            yield GemmShape("segment", m, n, k, groups, 1.0, draw.choice(["nt", "nt", "nn"]))
+    for _ in range(24):
+        groups, m = draw.choice([(8, 1), (32, 1), (64, 2), (16, 8), (128, 4), (8, 64), (16, 256), (4, 1024), (32, 32)])
+        rank, width, order = (
+            draw.choice([8, 16, 32, 64]),
+            draw.choice([1024, 2048, 4096, 7168, 11008]),
+            draw.choice(["nt", "nt", "nn"]),
+        )
+        yield from (GemmShape("segment", m, n, k, groups, 1.0, order) for n, k in ((rank, width), (width, rank)))
+    for _ in range(48):
+        m, k = draw.choice([*ROWS, 16384]), draw.choice([4096, 7168, 16384, 28672])
+        splits = draw.choice([1, 1, 16, max(1, min(132 // -(-m // 64), k // 256))])
+        yield GemmShape("prenorm", m, draw.choice([24, 24, 24, 8, 64]), k, splits)
+
+
 def measure(shape, most_plans, burst_us, compilers):
-    problem = Problem(shape)
-    plans = [plan for plan in problem.plans() if plan.name != "general"][:most_plans]
+    problem = Problem(shape) if isinstance(shape, Shape) else GemmProblem(shape)
+    plans = [plan for plan in problem.plans() if not plan.name.startswith("general")][:most_plans]
     list(compilers.map(problem.compile, [plan.name for plan in plans]))
     calls = {plan.name: problem.warpmill(plan=plan.name) for plan in plans}
     expected_us = plans[0].estimated_us
@@ -84,7 +129,7 @@ def measure(shape, most_plans, burst_us, compilers):
         rest_s=max(expected_us, burst_us) * 1e-6,
         expected_us=expected_us,
     )
-    call = {"buffer_rows": problem.d.shape[-2], "expected_m": shape.expected_m or 0}
+    call = {"buffer_rows": problem.d.shape[-2], "expected_m": getattr(shape, "expected_m", 0) or 0}
     return {**dataclasses.asdict(shape), **call, "us": times}
 
 
@@ -95,11 +140,12 @@ def main():
     parser.add_argument("--plans", type=int, default=56, help="how many of each shape's candidates to time")
     parser.add_argument("--burst-us", type=int, default=250, help="longer bursts show more of the power limit")
     parser.add_argument("--grouped", action="store_true", help="leave out the dense shapes")
+    parser.add_argument("--gemm", action="store_true", help="the other operations, in place of the FP8 GEMM")
     options = parser.parse_args()
     card = torch.cuda.get_device_name()
     with gzip.open(options.out, "wt") as out, ThreadPoolExecutor(os.cpu_count()) as compilers:
-        for shape in shapes(options.seed):
-            if options.grouped and shape.layout == "dense":
+        for shape in (gemm_shapes if options.gemm else shapes)(options.seed):
+            if options.grouped and shape.groups == 1:
                 continue
             print(
                 json.dumps({"card": card, **measure(shape, options.plans, options.burst_us, compilers)}),

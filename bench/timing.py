@@ -1,6 +1,7 @@
 """Times GPU calls as CUDA graph replays, with the contenders taking turns."""
 
 import math
+import random
 import statistics
 import time
 
@@ -42,11 +43,13 @@ def burst_of(call, copies, burst_us, expected_us=None):
 
 
 def race(calls, copies, *, burst_us=3000, rounds=7, rest_s=0.006, expected_us=None):
-    """The median microseconds of each call. Resting between bursts keeps one from running in another's heat."""
+    """The median microseconds of each call. Rests and a shuffled order keep one from running in another's heat."""
     bursts = {name: burst_of(call, copies, burst_us, expected_us) for name, call in calls.items()}
     samples = {name: [] for name in bursts}
+    turns, shuffler = list(bursts.items()), random.Random(0)
     for _ in range(rounds):
-        for name, burst in bursts.items():
+        shuffler.shuffle(turns)
+        for name, burst in turns:
             time.sleep(rest_s)
             samples[name].append(burst.microseconds())
     return {name: round(statistics.median(times), 2) for name, times in samples.items()}

@@ -4,6 +4,7 @@
 
 #include "cpu/cpu.h"
 #include "describe.h"
+#include "verify.h"
 #include "workload.h"
 
 enum { BURST_US = 1500, ROUNDS = 7 };
@@ -18,14 +19,13 @@ static wm_status bench(const request *r, int64_t m, workload *w) {
     print_problem(r, m);
     printf(", %" PRId64 " valid rows\n", w->valid_rows);
     if (w->is_on_gpu) {
-        wm_plan_info plan = WM_INIT(wm_plan_info);
-        size_t count;
-        WM_TRY(wm_fp8_gemm_plans(&w->run, &r->options, NULL, &plan, 1, &count));
+        wm_plan_info plan;
+        WM_TRY(plan_workload(w, &r->options, &plan));
         printf("device   %s\nplan     %s%s\n", w->device.name, plan.name, plan.tuned ? " (tuned)" : "");
     } else {
         printf("device   CPU, %d threads\n", wm_cpu_count());
     }
-    const double gflops = 2e-3 * (double)w->valid_rows * (double)r->n * (double)r->k / microseconds;
+    const double gflops = 2e-3 * w->products / microseconds;
     printf("error    %.2e relative to FP64; all %" PRId64 " sampled elements are within their bounds\n", error,
            checked);
     printf("speed    %.2f us, %.1f %s\n", microseconds, w->is_on_gpu ? gflops / 1e3 : gflops,

@@ -101,10 +101,10 @@ static void print_gpus(void) {
         }
         printf("gpu %-5d %s, sm_%d, %d SMs, %d GB/s\n          %s\n", i, device.name, device.arch, device.sms,
                device.memory_gb_per_s,
-               device.arch == 90 ? "every operation; FP8 GEMM on tensor cores"
+               device.arch == 90 ? "every operation; FP8, BF16, FP16 and TF32 on tensor cores"
                : device.arch < 80
                    ? "not supported: sm_80 or later is needed"
-                   : "every operation, without tensor cores; these kernels have only been run on Hopper");
+                   : "every operation, but only LoRA and prenorm shapes on tensor cores; only run on Hopper so far");
         print_tuning(&device);
     }
 }

@@ -15,17 +15,25 @@ static const char *choose_arch(const request *r) {
     return r->arch || wm_gpu_get(0, &gpu) == WM_OK ? r->arch : "sm_90a";
 }
 
+static wm_status lower_for_gpu(const request *r, int64_t m, wm_call *call) {
+    const operands x = describe_operands(r, m, WM_CUDA, 0);
+    return lower_request(r, &x, &r->options, false, call);
+}
+
 wm_status run_plan(const request *r) {
     const char *arch = choose_arch(r);
     for (size_t i = 0; i < r->m_count; i++) {
-        const wm_fp8_gemm_args args = describe_call(r, r->ms[i], WM_CUDA, 0);
+        wm_call call;
         wm_plan_info *plans;
         size_t count;
-        WM_TRY(list_plans(&args, &r->options, arch, &plans, &count));
+        WM_TRY(lower_for_gpu(r, r->ms[i], &call));
+        WM_TRY(list_plans(&call, arch, &plans, &count));
         print_problem(r, r->ms[i]);
         printf(" on %s\nplan      %s\n", arch ? arch : "GPU 0", plans->name);
         printf("launch    %d blocks of %d threads, in clusters of %d, with %d bytes of shared memory\n", plans->blocks,
                plans->threads, plans->cluster_blocks, plans->shared_bytes);
+        if (plans->workspace_bytes)
+            printf("workspace %lld bytes, and a second kernel\n", (long long)plans->workspace_bytes);
         printf("estimate  %.1f us; %s\n", plans->estimated_us, plans->reason);
         printf("why       %s\n", r->options.plan ? "named by --plan"
                                  : plans->tuned  ? "measured fastest by `warpmill tune`"
@@ -41,11 +49,11 @@ wm_status run_plan(const request *r) {
     return WM_OK;
 }
 
-static wm_status compile_all(const request *r, const wm_fp8_gemm_args *args, const char *arch) {
+static wm_status compile_all(const wm_call *call, const char *arch) {
     wm_plan_info *plans;
     size_t count;
-    WM_TRY(list_plans(args, &r->options, arch, &plans, &count));
-    const wm_status status = compile_plans(args, &r->options, arch, plans, count);
+    WM_TRY(list_plans(call, arch, &plans, &count));
+    const wm_status status = compile_plans(call, arch, plans, count);
     free(plans);
     return status;
 }
@@ -53,18 +61,19 @@ static wm_status compile_all(const request *r, const wm_fp8_gemm_args *args, con
 wm_status run_compile(const request *r) {
     const char *arch = choose_arch(r);
     for (size_t i = 0; i < r->m_count; i++) {
-        const wm_fp8_gemm_args args = describe_call(r, r->ms[i], WM_CUDA, 0);
+        wm_call call;
+        WM_TRY(lower_for_gpu(r, r->ms[i], &call));
         wm_kernel_info kernel = WM_INIT(wm_kernel_info);
         struct timespec start, end;
         clock_gettime(CLOCK_MONOTONIC, &start);
-        WM_TRY(wm_fp8_gemm_compile(&args, &r->options, arch, &kernel));
+        WM_TRY(wm_compile_call(&call, arch, &kernel));
         clock_gettime(CLOCK_MONOTONIC, &end);
         print_problem(r, r->ms[i]);
         printf(": kernel %.16s, %lld bytes, %s in %.2f s\n", kernel.key, (long long)kernel.cubin_bytes,
                kernel.was_cached ? "found in the cache" : "compiled",
                (double)(end.tv_sec - start.tv_sec) + (double)(end.tv_nsec - start.tv_nsec) / 1e9);
         if (r->lists_all)
-            WM_TRY(compile_all(r, &args, arch));
+            WM_TRY(compile_all(&call, arch));
     }
     return WM_OK;
 }

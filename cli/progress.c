@@ -17,8 +17,7 @@ void show_progress(const char *label, size_t done, size_t total) {
 }
 
 typedef struct {
-    const wm_fp8_gemm_args *args;
-    const wm_options *options;
+    const wm_call *call;
     const char *arch;
     const wm_plan_info *plans;
     size_t count;
@@ -30,10 +29,11 @@ typedef struct {
 
 static void compile_share(void *context, int worker, int workers) {
     batch *b = context;
-    wm_options options = *b->options;
+    wm_call call = *b->call;
     for (size_t i = (size_t)worker; i < b->count; i += (size_t)workers) {
-        options.plan = b->plans[i].name;
-        const wm_status status = wm_fp8_gemm_compile(b->args, &options, b->arch, NULL);
+        wm_status status = wm_parse_config(b->plans[i].name, &call.forced);
+        if (status == WM_OK)
+            status = wm_compile_call(&call, b->arch, NULL);
         pthread_mutex_lock(&b->lock);
         if (status != WM_OK) {
             b->status = status;
@@ -48,15 +48,8 @@ static void compile_share(void *context, int worker, int workers) {
     }
 }
 
-wm_status compile_plans(const wm_fp8_gemm_args *args, const wm_options *options, const char *arch,
-                        const wm_plan_info *plans, size_t count) {
-    batch b = {.args = args,
-               .options = options,
-               .arch = arch,
-               .plans = plans,
-               .count = count,
-               .lock = PTHREAD_MUTEX_INITIALIZER};
-
+wm_status compile_plans(const wm_call *call, const char *arch, const wm_plan_info *plans, size_t count) {
+    batch b = {.call = call, .arch = arch, .plans = plans, .count = count, .lock = PTHREAD_MUTEX_INITIALIZER};
     wm_run_workers(compile_share, &b, wm_min(wm_min(wm_cpu_count(), 64), (int)count));
     return b.status == WM_OK ? WM_OK : WM_FAIL(b.status, "%s", b.message);
 }

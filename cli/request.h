@@ -6,13 +6,18 @@
 
 enum { MAX_SIZES_OF_M = 256 };
 
+typedef enum { FP8_GEMM, GEMM, GROUPED_GEMM, PRENORM_GEMM } operation;
+
 typedef struct {
     const char *operand; /* the word after the command, or NULL */
-    int32_t layout;      /* if that word is an operation */
+    operation kind;      /* if that word is an operation */
+    int32_t layout;      /* of its rows or its K; the problems of GROUPED_GEMM are segments of rows */
     int64_t ms[MAX_SIZES_OF_M];
     size_t m_count;
     int64_t n, k, groups, expected_m, b_scale_rows, device_index;
-    int32_t a_type, b_type, d_type;
+    int32_t a_type, b_type, d_type; /* TYPE_TF32 is one too */
+    int32_t order;                  /* bit 1 is set if a is column-major, and bit 0 if b [K, N] is */
+    int32_t activation, schedule;
     bool has_bias, accumulates, lists_all, uses_cpu;
     const char *arch;
     wm_options options;

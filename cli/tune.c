@@ -5,10 +5,9 @@
 
 #include "describe.h"
 #include "exec/tuning_file.h"
-#include "ops/fp8_call.h"
-#include "plan/family.h"
+
 #include "progress.h"
-#include "workload.h"
+#include "verify.h"
 
 enum { CANDIDATES = 24, FINALISTS = 4 };
 
@@ -30,13 +29,12 @@ static int by_time(const void *left, const void *right) {
 
 /* Reads the file again just before, so that plans which another run has added meanwhile are kept. */
 static wm_status save(const workload *w, const wm_options *options, const char *path) {
-    wm_fp8_call call;
+    wm_call call;
     wm_tuning tuning;
-    WM_TRY(wm_lower_fp8_call(&w->run, options, false, &call));
+    WM_TRY(lower_workload(w, options, &call));
     WM_TRY(wm_read_tuning(path, &w->device, &tuning));
-    const wm_problem *p = &call.problem;
-    const wm_tuned_plan entry = {p->layout,  p->group_rows, p->n, p->k, p->groups, wm_usable_sms(p, &w->device),
-                                 call.forced};
+    wm_tuned_plan entry = wm_tuning_key(&call.problem, &w->device);
+    entry.config = call.forced;
     wm_status status = wm_add_tuned_plan(&tuning, &entry);
     if (status == WM_OK)
         status = wm_save_tuning(path, &w->device, &tuning);
@@ -44,14 +42,17 @@ static wm_status save(const workload *w, const wm_options *options, const char *
     return status;
 }
 
-static wm_status race(const request *r, int64_t m, workload *w, wm_plan_info *plans, size_t count, const char *path) {
-    if (!strcmp(plans->name, "general"))
+static bool is_general(const wm_plan_info *plan) { return !strncmp(plan->name, "general", strlen("general")); }
+
+static wm_status race(const request *r, int64_t m, workload *w, const wm_call *call, wm_plan_info *plans, size_t count,
+                      const char *path) {
+    if (is_general(plans))
         return WM_FAIL(WM_UNSUPPORTED, "there is nothing to tune: %s", plans->reason);
     size_t kept = 0;
     for (size_t i = 0; i < count && (r->lists_all || kept < CANDIDATES); i++)
-        if (strcmp(plans[i].name, "general") != 0)
+        if (!is_general(&plans[i]))
             plans[kept++] = plans[i];
-    const wm_status compiled = compile_plans(&w->run, &r->options, NULL, plans, kept);
+    const wm_status compiled = compile_plans(call, NULL, plans, kept);
     if (compiled != WM_IO_ERROR) /* Without a cache, each is compiled again as it is timed. */
         WM_TRY(compiled);
     WM_TRY(time_plans(w, r->options, plans, kept, "timing", 400, 3));
@@ -83,8 +84,10 @@ static wm_status tune(const request *r, int64_t m, workload *w, char *path) {
     free(existing.entries);
     wm_plan_info *plans;
     size_t count;
-    WM_TRY(list_plans(&w->run, &r->options, NULL, &plans, &count));
-    const wm_status status = race(r, m, w, plans, count, path);
+    wm_call call;
+    WM_TRY(lower_workload(w, &r->options, &call));
+    WM_TRY(list_plans(&call, NULL, &plans, &count));
+    const wm_status status = race(r, m, w, &call, plans, count, path);
     free(plans);
     return status;
 }
@@ -92,6 +95,8 @@ static wm_status tune(const request *r, int64_t m, workload *w, char *path) {
 wm_status run_tune(const request *r) {
     if (r->uses_cpu)
         return WM_INVALID("--device is cpu: only a GPU has plans to tune");
+    if (r->schedule)
+        return WM_INVALID("--schedule is given: a call that forces one does not use the tuning file");
     request on_gpu = *r;
     on_gpu.device_index = r->device_index < 0 ? 0 : r->device_index;
     char path[WM_PATH_BYTES] = "";

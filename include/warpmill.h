@@ -4,8 +4,10 @@
  *  - It is thread-safe. It never prints, exits or aborts: it returns a status, and wm_last_error() explains a failure.
  *  - A refused call has written nothing.
  *  - All tensors of a call are on one device. With CPU tensors the work is done on return and `stream` is ignored.
- *    With CUDA tensors one kernel is queued on `stream` (a CUstream or cudaStream_t). The call does not synchronise
- *    or allocate device memory, and can be captured in a CUDA graph.
+ *    With CUDA tensors one kernel is queued on `stream` (a CUstream or cudaStream_t), or more if the call uses a
+ *    workspace. The call does not synchronise or allocate device memory, and can be captured in a CUDA graph.
+ *  - A workspace is device memory on 16 bytes. It need not be cleared, and holds nothing from one call to the next.
+ *    Calls on one stream may share it. The CPU needs none.
  *  - Outputs may not overlap themselves or any other tensor, unless the call says otherwise.
  *  - The same call on the same kind of device, with the same tuning file, gives the same bits.
  *
@@ -60,6 +62,8 @@ enum {
     WM_FP32 = 5,
     WM_INT32 = 6,
     WM_INT64 = 7,
+    WM_FP64 = 8,
+    WM_INT8 = 9,
 };
 
 enum { WM_CPU = 0, WM_CUDA = 1 };
@@ -98,9 +102,10 @@ typedef struct {
     const char *plan;  /* NULL, or the name of a GPU plan to run in place of the planner's choice */
 } wm_options;
 
-/* ---- FP8 block-scaled GEMM ---- */
+/* ---- Layouts ---- */
 
-/* Which weights each row of `a` meets. G is the number of groups (experts). */
+/* Which weights each row of `a` meets. G is the number of groups (experts). b is shown as wm_fp8_gemm takes it, which
+ * has the first four layouts. wm_gemm has them all, and takes b with its last two dimensions swapped. */
 enum {
     /* a [M, K], b [N, K], d [M, N]. No index. */
     WM_DENSE = 0,
@@ -111,15 +116,28 @@ enum {
     WM_OFFSETS = 2,
     /* a [G, M, K], b [G, N, K], d [G, M, N]. index [G]: the first index[g] rows of group g are valid. */
     WM_MASKED = 3,
+    /* As WM_OFFSETS, but index [G] holds each group's rows, and the groups follow each other from row 0. */
+    WM_LENGTHS = 4,
+    /* a [M, K], b [N, K], d [G, M, N]. index [G + 1] ascends: d[g] sums over k from index[g] to index[g + 1] - 1.
+     * This is the gradient of each expert's weights. A group with no k has a sum of exactly zero. */
+    WM_K_OFFSETS = 5,
+    /* The same, but index [G] holds each group's share of K. */
+    WM_K_LENGTHS = 6,
+    /* The same again, but the memory of a and of b holds one matrix after another: [M, index[g]] and [N, index[g]],
+     * each row-major with no gaps. Describe them as one such matrix with all of K. */
+    WM_K_PACKED = 7,
 };
 
 /* Bits that a call ORs into its status word. The rows or groups concerned are skipped. */
 enum {
-    WM_BAD_ID = 1 << 0,     /* an id below -1, or G or more */
-    WM_BAD_OFFSET = 1 << 1, /* an offset outside 0..M, or below the one before it */
-    WM_BAD_COUNT = 1 << 2,  /* a count outside 0..M */
-    WM_BAD_SCALE = 1 << 3,  /* a scale that UE8M0 cannot hold */
+    WM_BAD_ID = 1 << 0,      /* an id or weight index below -1, or G or more */
+    WM_BAD_OFFSET = 1 << 1,  /* an offset outside 0..M (or K), below the one before it, or within a block of scales */
+    WM_BAD_COUNT = 1 << 2,   /* the same of a count or length. Later groups follow a negative length as they would 0. */
+    WM_BAD_SCALE = 1 << 3,   /* a scale that UE8M0 cannot hold */
+    WM_BAD_PROBLEM = 1 << 4, /* an entry of a table that breaks a rule of wm_gemm_problem */
 };
+
+/* ---- FP8 block-scaled GEMM ---- */
 
 /* d[m, n] = c[m, n] + bias[n] + sum over blocks j of 128 along K of
  *               a_scale[m, j] * b_scale[n / b_scale_rows, j] * (sum over k in block j of a[m, k] * b[n, k])
@@ -130,7 +148,7 @@ enum {
  * Scales are WM_FP32 with a last dimension of ceil(K / 128), or WM_INT32 with one of ceil(K / 512): packed UE8M0,
  * four exponents to a word, lowest byte first, each byte e standing for 2^(e - 127) and 255 for NaN.
  *
- * Any strides are right. Tensor cores need a and b to have stride 1 along K, and addresses and other strides that
+ * Any strides are right. Full speed needs a and b to have stride 1 along K, and addresses and other strides that
  * are positive multiples of 16 bytes. */
 typedef struct {
     uint32_t struct_size;
@@ -153,6 +171,151 @@ typedef struct {
 } wm_fp8_gemm_args;
 
 WM_API wm_status wm_fp8_gemm(const wm_fp8_gemm_args *args, const wm_options *options, void *stream);
+
+/* ---- GEMM in every other type ---- */
+
+/* Each keeps a NaN. GELU is the exact one, by erf. */
+enum {
+    WM_IDENTITY = 0,
+    WM_RELU = 1,
+    WM_LEAKY_RELU = 2,
+    WM_GELU = 3,
+    WM_SILU = 4,
+    WM_SIGMOID = 5,
+    WM_TANH = 6,
+    WM_HARDSWISH = 7,
+};
+
+/* How a dense problem is shared among the SMs. Each gives repeatable bits, and no block waits for another to start. */
+enum {
+    WM_ANY_SCHEDULE = 0,  /* the planner's choice */
+    WM_DATA_PARALLEL = 1, /* each tile of d has one block */
+    WM_SPLIT_K = 2,       /* tiles are cut into equal parts of K, as far as there are idle SMs to take them */
+    WM_STREAM_K = 3,      /* the last wave's work is divided evenly among all the SMs, whatever tiles that cuts */
+};
+
+enum {
+    /* Round FP32 operands to the nearest TF32, so that tensor cores can multiply them. Without it they are exact. */
+    WM_TF32 = 1 << 0,
+    /* For a table of problems, say how most of them lie. These affect speed only. */
+    WM_A_IS_COLUMN_MAJOR = 1 << 1,
+    WM_B_IS_COLUMN_MAJOR = 1 << 2,
+};
+
+/* d = activation(alpha * (a @ b) + bias + beta * c)
+ *
+ *   a and b                        sums    d, c and bias
+ *   BF16, FP16 or FP32, the same   FP32    BF16, FP16 or FP32, in any mix
+ *   E4M3 or E5M2, in any mix       FP32    likewise
+ *   FP64                           FP64    FP64
+ *   INT8                           exact   INT32; the result is rounded to nearest even, and saturates
+ *
+ * Any M, N and K work, zero included, and so do any strides. Full speed needs each matrix to have one stride of 1, and
+ * its address and other strides in multiples of 16 bytes; for FP8 and TF32 that stride must be along K.
+ * Only the valid rows of d are written, and other rows of a may hold anything.
+ *
+ * With WM_DENSE, a or b may start with a batch dimension G, and d then does. An input that lacks it, or has 1 there,
+ * serves the whole batch. */
+typedef struct {
+    uint32_t struct_size;
+    int32_t layout; /* WM_DENSE, ... */
+    wm_tensor a;    /* [(G,) M, K] */
+    wm_tensor b;    /* [(G,) K, N] */
+    wm_tensor d;    /* [(G,) M, N] */
+    wm_tensor c;    /* optional; broadcasts to d's shape; may be the same view as d; not read if beta is 0 */
+    wm_tensor bias; /* optional; [(G,) N] */
+    /* Optional, for FP8; WM_FP32, both or neither. Either one value each, or block scales as in wm_fp8_gemm:
+     * a_scale [(G,) M, ceil(K / 128)] and b_scale [(G,) ceil(K / 128), N or ceil(N / 128)]. With block scales, groups
+     * of K must start on multiples of 128, and end on one or with K. */
+    wm_tensor a_scale, b_scale;
+    wm_tensor index; /* WM_INT32 or WM_INT64; see the layouts */
+    /* Optional, for WM_OFFSETS and WM_LENGTHS; WM_INT32 or WM_INT64. Which matrix of b, and row of bias, each segment
+     * takes, or -1 to skip it. There may then be any number of segments. */
+    wm_tensor weight_index;
+    wm_tensor status;           /* optional, as in wm_fp8_gemm_args */
+    const double *alpha, *beta; /* in host memory; NULL stands for 1 and for 0 */
+    double slope;               /* of WM_LEAKY_RELU, below zero */
+    int32_t activation;         /* WM_IDENTITY, ... */
+    int32_t schedule;           /* WM_ANY_SCHEDULE, ...; the CPU ignores it */
+    int64_t expected_m;         /* as in wm_fp8_gemm_args */
+    /* Optional, for WM_DENSE. With 0 bytes, the planner keeps to plans that need none. Else it must be large enough. */
+    void *workspace;
+    int64_t workspace_bytes;
+    uint64_t flags; /* WM_TF32 */
+} wm_gemm_args;
+
+WM_API wm_status wm_gemm(const wm_gemm_args *args, const wm_options *options, void *stream);
+
+/* The workspace that the call uses if it is given one. That is often 0, and never above 64 MiB on an H100. It looks at
+ * the arguments as wm_gemm_plans does, and compiles nothing. */
+WM_API wm_status wm_gemm_workspace(const wm_gemm_args *args, const wm_options *options, int64_t *bytes);
+
+/* ---- Grouped GEMM: problems of any sizes in one launch ---- */
+
+/* Sizes are from 0 to 2^31 - 2^16, and m * n is at most 2^36. Strides count elements and are not negative. Each matrix
+ * that is not empty has an address aligned to one element; c is ignored if beta is 0. */
+typedef struct {
+    int64_t m, n, k;
+    struct {
+        void *data;
+        int64_t row_stride, col_stride;
+    } a, b, c, d; /* [m, k], [k, n], [m, n] and [m, n] */
+} wm_gemm_problem;
+
+/* wm_gemm's formula and types, with no bias or scales, for each problem. They are given as a table or as lists. */
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags; /* WM_TF32, WM_A_IS_COLUMN_MAJOR, WM_B_IS_COLUMN_MAJOR */
+    /* A wm_gemm_problem in each row of a WM_INT64 [G, 15], on the matrices' device. The kernel reads it, so an earlier
+     * kernel may write it. Overlap, and the extent of the memory, are not checked. */
+    wm_tensor table;
+    int32_t a_type, b_type, c_type, d_type;
+    int64_t expected_m, expected_n, expected_k; /* typical sizes; they affect speed only; 0 if unknown */
+    /* Or, with the table left out, host arrays of `count` matrices each, which are fully checked; c may be NULL. On a
+     * GPU the table is made in the workspace, which needs count * sizeof(wm_gemm_problem) bytes. */
+    int64_t count;
+    const wm_tensor *a, *b, *c, *d;
+    void *workspace;
+    int64_t workspace_bytes;
+    wm_tensor status;           /* optional, as in wm_fp8_gemm_args */
+    const double *alpha, *beta; /* these four as in wm_gemm_args */
+    double slope;
+    int64_t activation;
+} wm_grouped_gemm_args;
+
+WM_API wm_status wm_grouped_gemm(const wm_grouped_gemm_args *args, const wm_options *options, void *stream);
+
+/* ---- Padded segments ---- */
+
+/* Rounds each segment's rows up to a multiple, and gives where the segments and their rows then lie, from row 0. */
+typedef struct {
+    uint32_t struct_size;
+    int32_t multiple;         /* from 1 to 65536; M + G * (multiple - 1) may not pass the largest dimension */
+    wm_tensor offsets;        /* [G + 1], WM_INT32 or WM_INT64, as for WM_OFFSETS */
+    wm_tensor padded_offsets; /* [G + 1], either type; a bad segment counts as empty */
+    wm_tensor row_map;        /* optional; [M], either type; -1 for a row in no segment */
+    wm_tensor status;         /* optional, as in wm_fp8_gemm_args */
+} wm_pad_offsets_args;
+
+WM_API wm_status wm_pad_offsets(const wm_pad_offsets_args *args, const wm_options *options, void *stream);
+
+/* ---- The prenorm GEMM of hyper-connections ---- */
+
+/* d[m, n] = sum over k of a[m, k] * tf32(b[n, k]), and squares[m] = sum over k of a[m, k]^2, in one pass over a.
+ * tf32 rounds to nearest even. Any M and K work, any N from 1, and any strides.
+ *
+ * If d and squares start with a dimension S, K is cut into S shares, in blocks of 64 with the larger shares first. Each
+ * gets its own sums, for the caller to add. Either way the kernel divides K further where that is faster. */
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags;    /* zero */
+    wm_tensor a;       /* [M, K], WM_BF16 */
+    wm_tensor b;       /* [N, K], WM_FP32 */
+    wm_tensor d;       /* [(S,) M, N], WM_FP32 */
+    wm_tensor squares; /* [(S,) M], WM_FP32 */
+} wm_prenorm_gemm_args;
+
+WM_API wm_status wm_prenorm_gemm(const wm_prenorm_gemm_args *args, const wm_options *options, void *stream);
 
 /* ---- Quantisers and scale layouts ---- */
 
@@ -197,12 +360,19 @@ typedef struct {
     double estimated_us;
     char name[160];   /* for wm_options.plan */
     char reason[160]; /* what bounds its time, or why no faster kernel family can run the problem */
+    int64_t workspace_bytes;
 } wm_plan_info;
 
 /* Lists the plans that can run the call: the one that would run, then the others, fastest estimate first.
  * Sets *count to their number and fills up to `capacity` of them. plans[0].struct_size gives the array's stride. */
 WM_API wm_status wm_fp8_gemm_plans(const wm_fp8_gemm_args *args, const wm_options *options, const char *arch,
                                    wm_plan_info *plans, size_t capacity, size_t *count);
+WM_API wm_status wm_gemm_plans(const wm_gemm_args *args, const wm_options *options, const char *arch,
+                               wm_plan_info *plans, size_t capacity, size_t *count);
+WM_API wm_status wm_grouped_gemm_plans(const wm_grouped_gemm_args *args, const wm_options *options, const char *arch,
+                                       wm_plan_info *plans, size_t capacity, size_t *count);
+WM_API wm_status wm_prenorm_gemm_plans(const wm_prenorm_gemm_args *args, const wm_options *options, const char *arch,
+                                       wm_plan_info *plans, size_t capacity, size_t *count);
 
 typedef struct {
     uint32_t struct_size;
@@ -212,9 +382,15 @@ typedef struct {
     char log[2048]; /* the compiler's report: registers, spills and warnings */
 } wm_kernel_info;
 
-/* Puts the call's kernel in the disk cache. `info` may be NULL. */
+/* Puts the call's kernels in the disk cache. `info` describes the main one, and may be NULL. */
 WM_API wm_status wm_fp8_gemm_compile(const wm_fp8_gemm_args *args, const wm_options *options, const char *arch,
                                      wm_kernel_info *info);
+WM_API wm_status wm_gemm_compile(const wm_gemm_args *args, const wm_options *options, const char *arch,
+                                 wm_kernel_info *info);
+WM_API wm_status wm_grouped_gemm_compile(const wm_grouped_gemm_args *args, const wm_options *options, const char *arch,
+                                         wm_kernel_info *info);
+WM_API wm_status wm_prenorm_gemm_compile(const wm_prenorm_gemm_args *args, const wm_options *options, const char *arch,
+                                         wm_kernel_info *info);
 
 #ifdef __cplusplus
 }

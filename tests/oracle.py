@@ -67,6 +67,45 @@ def dequantize(data, scale, block_rows=1):
     )
 
 
+def lay_out_rows(layout, rows, random, capacity=0, ids=None):
+    """Each row's group or -1, and the layout's index argument."""
+    counts = torch.tensor(rows, dtype=torch.long)
+    groups, pad = torch.arange(len(counts)), torch.nn.functional.pad
+    if layout == "dense":
+        return torch.zeros(rows[0], dtype=torch.long), None
+    if layout == "counts":
+        return torch.where(torch.arange(capacity or max(rows)) < counts[:, None], groups[:, None], -1), counts
+    if layout == "offsets":
+        return pad(groups.repeat_interleave(counts), (3, 2), value=-1), 3 + pad(counts.cumsum(0), (1, 0))
+    if layout == "lengths":
+        return pad(groups.repeat_interleave(counts), (0, 2), value=-1), counts
+    blocks = []
+    for group in torch.randperm(len(counts), generator=random).tolist():
+        blocks += [-1] * (-len(blocks) % 128) + [group] * rows[group]
+    index = torch.tensor(blocks if ids is None else ids, dtype=torch.long)
+    return index, index
+
+
+def guarded(shape, dtype, device, form="aligned"):
+    """A guard band of all-ones bits, and an output inside it."""
+    *lead, m, n = shape
+    pitch = ceil_div(n, 8) * 8 + 2 * GUARD
+    whole = (*lead, pitch, m + 2 * GUARD) if form == "transposed" else (*lead, m + 2 * GUARD, pitch)
+    band = torch.empty(whole, dtype=dtype, device=device)
+    bits(band).fill_(-1)
+    left = GUARD + (form == "misaligned")
+    return band, (band.mT if form == "transposed" else band)[..., GUARD : GUARD + m, left : left + n]
+
+
+def assert_right(wrong, band, out, valid, label):
+    """`wrong` marks elements of the `valid` rows of `out`. It resets those rows, to compare the rest of the band."""
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} of {wrong.numel()} are wrong, first at {wrong.nonzero()[0].tolist()}: {label}"
+    )
+    bits(out)[valid] = -1
+    assert (bits(band) == -1).all(), f"something outside the valid rows was written: {label}"
+
+
 @dataclass(frozen=True)
 class Case:
     """`rows` has each group's valid rows."""
@@ -98,7 +137,10 @@ class Problem:
         self.case, self.device, self.exact = case, device, exact
         self.random = torch.Generator().manual_seed(seed)
         self.arguments = {"expected_m": case.expected_m}
-        self.row_groups = self._lay_out_rows().to(device)
+        row_groups, index = lay_out_rows(case.layout, case.rows, self.random, case.capacity, case.ids)
+        self.row_groups = row_groups.to(device)
+        if index is not None:
+            self.arguments[case.layout] = index.to(device, case.index_type, copy=True)
         lead = () if case.layout == "dense" else (len(case.rows),)
         a, a_scale = self._operand(self.row_groups.shape, case.a_type, 1, "a")
         b, b_scale = self._operand((*lead, case.n), case.b_type, case.b_scale_rows, "b")
@@ -114,28 +156,6 @@ class Problem:
         self.a = relaid(a, case.a_form), relaid(pack(a_scale) if "a" in case.packed else a_scale, case.scale_form)
         self.b = relaid(b, case.b_form), relaid(pack(b_scale) if "b" in case.packed else b_scale, case.scale_form)
         self.arguments.update(bias=bias, c=self.c)
-
-    def _lay_out_rows(self):
-        """Sets the index argument, and returns each row's group or -1."""
-        case, counts = self.case, torch.tensor(self.case.rows, dtype=torch.long)
-        groups = torch.arange(len(counts))
-        if case.layout == "dense":
-            return torch.zeros(case.rows[0], dtype=torch.long)
-        if case.layout == "counts":
-            index = counts
-            row_groups = torch.where(
-                torch.arange(case.capacity or max(case.rows)) < counts[:, None], groups[:, None], -1
-            )
-        elif case.layout == "offsets":
-            index = 3 + torch.nn.functional.pad(counts.cumsum(0), (1, 0))
-            row_groups = torch.nn.functional.pad(groups.repeat_interleave(counts), (3, 2), value=-1)
-        else:
-            ids = []
-            for group in torch.randperm(len(counts), generator=self.random).tolist():
-                ids += [-1] * (-len(ids) % 128) + [group] * case.rows[group]
-            index = row_groups = torch.tensor(ids if case.ids is None else case.ids, dtype=torch.long)
-        self.arguments[case.layout] = index.to(self.device, case.index_type, copy=True)
-        return row_groups
 
     def _integers(self, low, high, shape):
         return torch.randint(low, high + 1, shape, generator=self.random).float()
@@ -166,22 +186,19 @@ class Problem:
             self.reference += self.c.double()
 
     def new_output(self):
-        """The guard band, and the output inside it."""
-        *lead, m, n = self.reference.shape
-        form, pitch = self.case.d_form, ceil_div(n, 8) * 8 + 2 * GUARD
-        shape = (*lead, pitch, m + 2 * GUARD) if form == "transposed" else (*lead, m + 2 * GUARD, pitch)
-        band = torch.empty(shape, dtype=self.case.d_type, device=self.device)
-        bits(band).fill_(-1)
-        left = GUARD + (form == "misaligned")
-        return band, (band.mT if form == "transposed" else band)[..., GUARD : GUARD + m, left : left + n]
+        return guarded(self.reference.shape, self.case.d_type, self.device, self.case.d_form)
 
     def plans(self, **arguments):
         """The names of all candidate plans, for Hopper if the tensors are on the CPU."""
         arch = "sm_90a" if self.device == "cpu" else None
-        found = warpmill.fp8_gemm_plans(
-            self.a, self.b, arch=arch, out=self.new_output()[1], **self.arguments, **arguments
+        found = warpmill.plans(
+            warpmill.fp8_gemm, self.a, self.b, arch=arch, out=self.new_output()[1], **self.arguments, **arguments
         )
         return [plan.name for plan in found]
+
+    def compile(self, plan, arch="sm_90a"):
+        out = self.new_output()[1]
+        return warpmill.precompile(warpmill.fp8_gemm, self.a, self.b, arch=arch, plan=plan, out=out, **self.arguments)
 
     def run(self, **arguments):
         """Runs the problem, checks the result, and returns its valid rows."""
@@ -204,9 +221,5 @@ class Problem:
                 reference.abs() + torch.finfo(out.dtype).tiny + (out.dtype == FP32) * 16
             )
             wrong = ~((result.double() - reference).abs() <= summing * self.magnitude[valid] + rounding)
-        assert not wrong.any(), (
-            f"{int(wrong.sum())} of {wrong.numel()} are wrong, first at {wrong.nonzero()[0].tolist()}: {label}"
-        )
-        bits(out)[valid] = -1
-        assert (bits(band) == -1).all(), f"something outside the valid rows was written: {label}"
+        assert_right(wrong, band, out, valid, label)
         return result

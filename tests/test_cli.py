@@ -33,6 +33,21 @@ def test_plan():
 
 
 @pytest.mark.parametrize(
+    ("problem", "words"),
+    [
+        ("gemm --m 4096 --n 4096 --k 4096", r"plan +broad:128x256.*stream=0\nlaunch.*\nestimate"),
+        ("gemm --m 256 --n 256 --k 65536", r"plan +broad:.*stream=[12]\nlaunch.*\nworkspace [1-9]"),
+        ("gemm --m 256 --n 256 --k 256 --a-type fp32", "plan +general\n.*\n.*tensor cores take FP8, BF16"),
+        ("segment-gemm --m 128 --groups 64 --n 16 --k 4096", "plan +shrink:"),
+        ("segment-gemm --m 128 --groups 64 --n 4096 --k 16", "plan +expand:"),
+        ("hc-prenorm --m 13 --n 24 --k 28672", r"plan +shrink:\S*split=[2-8]"),
+    ],
+)
+def test_plans_of_the_other_operations(problem, words):
+    assert re.search(words, cli(f"plan {problem} --arch sm_90a"))
+
+
+@pytest.mark.parametrize(
     "problem",
     [
         "fp8-gemm --m 3 --a-type bf16 --d-type fp32 --bias",
@@ -40,6 +55,16 @@ def test_plan():
         "fp8-contiguous --m 700 --groups 3 --b-scale-rows 1",
         "fp8-offsets --m 77 --groups 5 --accumulate --b-type e5m2",
         "fp8-masked --m 40 --groups 4 --expected-m 9 --d-type fp16",
+        "gemm --m 130 --groups 3 --order tn --activation gelu --bias --accumulate --schedule stream-k",
+        "gemm --m 70 --a-type tf32 --order nn",
+        "gemm --m 70 --a-type e4m3",
+        "gemm --m 70 --a-type fp64",
+        "gemm --m 70 --a-type int8 --bias",
+        "segment-gemm --m 77 --groups 5 --a-type fp16 --accumulate",
+        "grouped-gemm --m 300 --groups 5 --order nn --activation relu",
+        "k-grouped-gemm --m 72 --groups 3 --d-type fp32",
+        "hc-prenorm --m 13",
+        "hc-prenorm --m 70 --groups 4",
     ],
 )
 def test_bench(device, problem):
@@ -63,6 +88,10 @@ def test_bench(device, problem):
         ("plan fp8-gemm --m 1 --n 1 --k 99999999999999999999", "--k is"),
         ("plan fp8-masked --m 1 --n 1 --k 1", "--groups is missing"),
         (f"plan {DECODE} --groups 2", "fp8-gemm has no groups"),
+        (f"plan {DECODE} --order nn", "--order does not apply to fp8-gemm"),
+        ("plan gemm --m 1 --n 1 --k 1 --activation swish", '--activation is "swish": it must be none, relu'),
+        ("plan gemm --m 1 --n 1 --k 1 --b-type fp16", "b has type FP16: it must be BF16"),
+        ("plan segment-gemm --m 1 --n 1 --k 1 --groups 2 --schedule split-k", "only a dense call"),
         (f"plan {DECODE} --arch sm_70", 'arch is "sm_70"'),
         (f"plan {DECODE} --d-type e4m3", "d has type E4M3"),
         (f"plan {DECODE} --device cpu", "`warpmill plan` has no option --device"),

@@ -2,15 +2,17 @@
 
 import sys
 
+import pytest
 from programs import ROOT
 
 sys.path.insert(0, str(ROOT / "bench"))
 
 
-def test_choices_stay_near_the_fastest_measured_plan():
+@pytest.mark.parametrize("operations", ["fp8", "gemm"])
+def test_choices_stay_near_the_fastest_measured_plan(operations):
     from stored_sweeps import Sweeps
 
-    sweeps = Sweeps()
+    sweeps = Sweeps(operations)
     regrets = sweeps.regrets(sweeps.shipped_estimates())
     assert len(sweeps.names) == sum(len(shape["us"]) for shape in sweeps.shapes) > 30_000
     assert regrets.mean() < 0.015

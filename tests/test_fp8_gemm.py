@@ -105,7 +105,7 @@ def test_bf16_activations_give_the_bits_of_quantising_first(device, case):
     a = relaid(data, "padded"), scale
     runs = [{"batch_invariant": True}]
     if device == "cuda":
-        runs += [{"plan": plan.name} for plan in warpmill.fp8_gemm_plans(x, problem.b, **problem.arguments)]
+        runs += [{"plan": plan.name} for plan in warpmill.plans(warpmill.fp8_gemm, x, problem.b, **problem.arguments)]
     for run in runs:
         fused, first = (warpmill.fp8_gemm(operand, problem.b, **problem.arguments, **run)[valid] for operand in (x, a))
         assert first.isfinite().all()

@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import gemm_oracle
 import pytest
 import torch
 from oracle import BF16, E4M3, Case, Problem, bits, same_bits
@@ -105,3 +106,52 @@ def test_offsets_past_2_to_the_32(plan):
     out, valid = far_apart(problem.reference, BF16), problem.row_groups >= 0
     warpmill.fp8_gemm((a, problem.a[1]), (b, problem.b[1]), out=out, plan=plan, **problem.arguments)
     assert torch.equal(out.contiguous()[valid], problem.reference.to(BF16)[valid])
+
+
+@pytest.mark.parametrize("schedule", ["data_parallel", "split_k", "stream_k"])
+def test_each_schedule_ends_while_another_stream_holds_most_sms(schedule):
+    problem = gemm_oracle.Problem(gemm_oracle.Case("dense", (640,), 1280, 4096), "cuda", exact=False)
+    expected, x = problem.run(schedule=schedule), torch.zeros(4096, 8192, dtype=BF16, device="cuda")
+    long_result, other = x.new_empty(48, 4096, 4096), torch.cuda.Stream()
+    most_sms = torch.cuda.get_device_properties().multi_processor_count * 3 // 4
+    for _ in range(2):  # The first round compiles.
+        ours_ended, theirs_ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(other):
+            warpmill.gemm(x.expand(48, -1, -1), x.T, out=long_result, sm_budget=most_sms)
+            theirs_ended.record()
+        torch.cuda._sleep(1_000_000)
+        results = [warpmill.gemm(problem.a, problem.b, schedule=schedule) for _ in range(10)]
+        ours_ended.record()
+        torch.cuda.synchronize()
+    assert all(same_bits(result, expected) for result in results)
+    assert ours_ended.elapsed_time(theirs_ended) > 0
+
+
+def test_a_chain_of_every_gemm_in_a_graph():
+    """Each kernel reads what the one before wrote, and workspaces are handed on at once."""
+    random = torch.Generator().manual_seed(0)
+    start, square, thin, mix = (
+        (torch.randn(shape, generator=random) / 32).cuda()
+        for shape in ((200, 1024), (1024, 1024), (3, 16, 1024), (24, 1024))
+    )
+    square, thin, offsets = square.to(BF16), thin.to(BF16), torch.tensor([0, 7, 150, 200], device="cuda")
+
+    def run(pdl):
+        x, seen = start.to(BF16), []
+        for schedule in ("stream_k", "split_k", None) * 3:
+            x = warpmill.gemm(x, square.T, schedule=schedule, pdl=pdl)
+            warpmill.segment_gemm(
+                warpmill.segment_gemm(x, thin.mT, offsets, pdl=pdl), thin, offsets, out=x, accumulate=True, pdl=pdl
+            )
+            (x,) = warpmill.grouped_gemm([x], [square], pdl=pdl)
+            seen += [*warpmill.prenorm_gemm(x, mix, pdl=pdl), warpmill.k_grouped_gemm(x.T, x, offsets, pdl=pdl)]
+        return seen
+
+    expected, graph = run(pdl=False), torch.cuda.CUDAGraph()
+    assert all(result.isfinite().all() and result.any() for result in expected)
+    with torch.cuda.graph(graph):
+        results = run(pdl=True)
+    for _ in range(20):
+        graph.replay()
+        assert all(map(same_bits, results, expected))

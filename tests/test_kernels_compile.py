@@ -6,10 +6,14 @@ registers that the planner allows it. WARPMILL_TEST_ALL_KERNELS=1 compiles every
 
 import os
 import re
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import cases
+import gemm_cases
+import gemm_oracle
 import pytest
+import test_prenorm
 import torch
 from oracle import BF16, Case, Problem
 from programs import BUILD, run
@@ -24,30 +28,35 @@ def faults(log):
     )
 
 
-def compile_plan(problem, plan, arch="sm_90a"):
-    out = problem.new_output()[1]
-    return warpmill.fp8_gemm_compile(problem.a, problem.b, arch=arch, plan=plan, out=out, **problem.arguments)
+def gemm_problem(case):
+    return gemm_oracle.Problem(case, "cpu", True)
 
 
 def assert_clean(jobs):
     """Each job is a problem and a plan."""
     assert jobs
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        logs = list(pool.map(lambda job: compile_plan(*job).log, jobs))
+        logs = list(pool.map(lambda job: job[0].compile(job[1]).log, jobs))
     assert not {plan: faults(log) for (_, plan), log in zip(jobs, logs, strict=True) if faults(log)}
 
 
 def form_of(plan):
-    """The family, tile rows, tile columns, whether it splits K, its pairing and its staging."""
-    family, rows, cols, split, pair, staging = re.match(
-        r"(\w+):(\d+)x(\d+),split=(\d),pair=(\d).*staging=(\d)", plan
-    ).groups()
-    return family, int(rows), int(cols), split != "1", int(pair), int(staging)
+    """The family, tile rows and columns, whether it splits K, its pairing, its staging and the rest of its kernel."""
+    family, rows, cols = re.match(r"(\w+):(\d+)x(\d+)", plan).groups()
+    settings = defaultdict(int, {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", plan)})
+    rest = settings["stream"] > 0, settings["warps"], settings["rows"], settings["depth"]
+    return family, int(rows), int(cols), settings["split"] > 1, settings["pair"], settings["staging"], *rest
 
 
 def distinct(problems, key):
-    jobs = [(problem, plan) for problem in problems for plan in sorted(problem.plans()) if plan != "general"]
+    jobs = [(problem, plan) for problem in problems for plan in sorted(problem.plans()) if ":" in plan]
     return list({key(form_of(plan)): (problem, plan) for problem, plan in jobs}.values())
+
+
+def largest_of_each(problem, key):
+    jobs = distinct([problem], lambda form: form)
+    jobs.sort(key=lambda job: form_of(job[1])[1] * form_of(job[1])[2])
+    return list({key(form_of(plan)): (problem, plan) for _, plan in jobs}.values())
 
 
 def test_every_tile():
@@ -57,9 +66,30 @@ def test_every_tile():
 
 @pytest.mark.parametrize("name", [*cases.FEATURES, "ids_small", "offsets_small", "counts_capacity_16"])
 def test_each_feature_on_the_largest_tiles(name):
-    jobs = distinct([Problem(cases.ALL[name], "cpu", True)], lambda form: form[:4])
-    jobs.sort(key=lambda job: form_of(job[1])[1] * form_of(job[1])[2])
-    assert_clean(list({form_of(plan)[0:4:3]: (problem, plan) for problem, plan in jobs}.values()))
+    assert_clean(largest_of_each(Problem(cases.ALL[name], "cpu", True), lambda form: (form[0], form[3])))
+
+
+def test_every_broad_tile():
+    problems = [gemm_problem(gemm_oracle.Case("dense", (m,), 1000, 1024)) for m in (8, 16, 32, 300)]
+    assert_clean(distinct(problems, lambda form: form[:3] if form[1:3] != (128, 256) else form))
+
+
+@pytest.mark.parametrize(
+    "name", [*gemm_cases.FEATURES, "tn", "ids", "k_groups", "shrink_many_rows", "expand_many_rows"]
+)
+def test_each_feature_of_gemm_on_the_largest_tiles(name):
+    problem = gemm_problem(gemm_cases.ALL[name])
+    assert_clean(largest_of_each(problem, lambda form: form[0]) or [(problem, "general")])
+
+
+@pytest.mark.parametrize("shape", test_prenorm.SHAPES[2:], ids=str)
+def test_prenorm_at_each_depth(shape):
+    assert_clean(largest_of_each(test_prenorm.Prenorm("cpu", True, *shape), lambda form: (form[0], form[-1])))
+
+
+def test_grouped_gemm():
+    a = [torch.empty(512, 512, dtype=BF16)]
+    assert not faults(warpmill.precompile(warpmill.grouped_gemm, a, a, arch="sm_90a").log)
 
 
 @pytest.mark.parametrize("layout", ["dense", "ids"])
@@ -70,13 +100,15 @@ def test_quantising_inside(layout):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120"])
-def test_general_kernel(arch):
-    assert not faults(compile_plan(Problem(Case("dense", (1,), 8, 128), "cpu", True), "general", arch).log)
+def test_portable_kernels(arch):
+    assert not faults(Problem(Case("dense", (1,), 8, 128), "cpu", True).compile("general", arch).log)
+    assert not faults(test_prenorm.Prenorm("cpu", True, 13, 24, 512).compile(None, arch).log)
+    assert not faults(gemm_problem(gemm_cases.ALL["expand"]).compile("expand:16x256", arch).log)
 
 
-def test_quantisers_and_scale_converter():
+def test_helper_kernels():
     log = run(BUILD / "tests/c/helper_kernels")
-    assert log.count("Used") == 10
+    assert log.count("Used") == 18
     assert not faults(log)
 
 
@@ -89,3 +121,10 @@ def test_the_check_notices_a_slow_kernel():
 @pytest.mark.parametrize("name", cases.ALL)
 def test_every_candidate(name):
     assert_clean(distinct([Problem(cases.ALL[name], "cpu", True)], lambda form: form))
+
+
+@pytest.mark.skipif(not os.environ.get("WARPMILL_TEST_ALL_KERNELS"), reason="set WARPMILL_TEST_ALL_KERNELS=1")
+@pytest.mark.parametrize("name", gemm_cases.ALL)
+def test_every_candidate_of_gemm(name):
+    problem = gemm_problem(gemm_cases.ALL[name])
+    assert_clean([*distinct([problem], lambda form: form), (problem, "general")])

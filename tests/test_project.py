@@ -20,7 +20,8 @@ BELOW = {
     "kernels/shared": set(),
     "kernels/ptx": {"shared"},
     "kernels/parts": {"shared", "ptx"},
-    "kernels/general": {"shared", "ptx"},
+    "kernels/general": {"shared", "ptx", "parts"},
+    "kernels/sm80": {"shared", "ptx", "parts"},
     "kernels/sm90": {"shared", "ptx", "parts"},
     "python/binding": set(),
 }

@@ -104,10 +104,11 @@ def test_importing_loads_neither_torch_nor_cuda():
 
 def test_plans_come_best_first_and_can_be_forced():
     problem = Problem(Case("dense", (40,), 512, 1024), "cpu", exact=True)
-    plans = warpmill.fp8_gemm_plans(problem.a, problem.b, arch="sm_90a")
+    plans = warpmill.plans(warpmill.fp8_gemm, problem.a, problem.b, arch="sm_90a")
     assert [plan.estimated_us for plan in plans] == sorted(plan.estimated_us for plan in plans)
-    assert warpmill.fp8_gemm_plans(problem.a, problem.b, arch="sm_90a", plan=plans[5].name)[0] == plans[5]
+    assert warpmill.plans(warpmill.fp8_gemm, problem.a, problem.b, arch="sm_90a", plan=plans[5].name)[0] == plans[5]
     unaligned = Problem(Case("dense", (40,), 512, 1024, b_form="transposed"), "cpu", exact=True)
-    (only,) = warpmill.fp8_gemm_plans(unaligned.a, unaligned.b, arch="sm_90a")
+    assert warpmill.plans(warpmill.fp8_gemm, unaligned.a, unaligned.b, arch="sm_90a")[0].name.startswith("broad:")
+    (only,) = warpmill.plans(warpmill.fp8_gemm, torch.empty(40, 1024, dtype=torch.bfloat16), unaligned.b, arch="sm_90a")
     assert only.name == "general"
-    assert "need b to have stride 1 along K" in only.reason
+    assert "a and b to have stride 1 along K" in only.reason

@@ -92,3 +92,19 @@ def test_tune_saves_what_plan_and_info_then_show(tmp_path):
     assert "(tuned)" not in cli(f"bench {problem} 16", WARPMILL_TUNING_FILE=path)
     assert "is left as it is" in cli(f"tune {problem} 16", WARPMILL_TUNING_FILE=path, status=1)
     assert path.read_text() == TEXT
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("problem", "entry"),
+    [
+        ("gemm --order nn --n 256", "gemm:16kn"),
+        ("hc-prenorm --n 24", "hc-prenorm:32kk"),
+        ("segment-gemm --groups 4 --n 16", "segment-gemm:16kk"),
+    ],
+)
+def test_the_other_operations_are_tuned_too(tmp_path, problem, entry):
+    path, problem = tmp_path / "card.tuning", f"{problem} --m 16 --k 1024"
+    winner = re.search(r"with (\S+)", cli(f"tune {problem}", WARPMILL_TUNING_FILE=path))[1]
+    assert f"\n{entry} rows=" in path.read_text()
+    assert f"plan     {winner} (tuned)" in cli(f"bench {problem}", WARPMILL_TUNING_FILE=path)

@@ -4,69 +4,58 @@
  * and column lane % 4 * 2 + i % 2. In the skinny kernel those rows are columns of d, and the columns rows. */
 #pragma once
 #include "parts/pipeline.h"
+#include "parts/results.h"
 #include "ptx/copy.h"
 
-enum { HAS_EXTRAS = C_TYPE || BIAS_TYPE };
+enum { LOADED_AT_ONCE = RUNS_ARE_ALIGNED && !(C_TYPE && BIAS_TYPE) ? 32 : 16 };
+enum { RUN = IS_SKINNY ? 1 : 2 }; /* of a lane's values that are neighbours in d */
 
 /* Rows and columns are counted from the tile's corner. */
 WM_INLINE bool is_in_output(const block *b, wm_tile tile, i32 row, i32 col) {
-    return row < tile.rows && tile.col + col < b->p->gemm.schedule.n;
+    return row < tile.rows && (LAYOUT == LAYOUT_TABLE || tile.col + col < b->p->gemm.schedule.n);
 }
 
-WM_INLINE float with_extras(const block *b, wm_tile tile, i32 row, i32 col, float sum) {
-    if (!HAS_EXTRAS || !is_in_output(b, tile, row, col))
-        return sum;
-    return wm_add_extras(&b->p->gemm, C_TYPE, BIAS_TYPE, tile.group, tile.row + row, tile.col + col, sum);
-}
-
-/* Stores 1, 2 or 4 neighbouring values of a row, starting at a multiple of their count. */
-WM_INLINE void store_values(const block *b, wm_tile tile, i32 row, i32 col, const float *v, i32 count) {
-    const wm_view *d = &b->p->gemm.d;
-    const i64 at = wm_offset(d, tile.group, tile.row + row, tile.col + col);
-    if (count == 1 || !d->is_vector || !is_in_output(b, tile, row, col + count - 1)) {
-        WM_UNROLL
-        for (i32 i = 0; i < count; i++)
-            if (is_in_output(b, tile, row, col + i))
-                wm_store(d->data, at + i * d->col_stride, D_TYPE, v[i]);
-    } else if (D_TYPE == TYPE_FP32 && count == 2) {
-        *(float2 *)((float *)d->data + at) = make_float2(v[0], v[1]);
-    } else if (D_TYPE == TYPE_FP32) {
-        *(float4 *)((float *)d->data + at) = make_float4(v[0], v[1], v[2], v[3]);
-    } else if (count == 2) {
-        *(u32 *)((u16 *)d->data + at) = wm_to_16_bits(v[0], v[1], D_TYPE);
-    } else {
-        *(uint2 *)((u16 *)d->data + at) =
-            make_uint2(wm_to_16_bits(v[0], v[1], D_TYPE), wm_to_16_bits(v[2], v[3], D_TYPE));
-    }
-}
-
-/* Where value i of a warp's fragments belongs. `top` and `left` place the first fragment among wgmma's results. */
+/* Where value i of a warp's fragments belongs. `top` places the fragments among wgmma's results. */
 typedef struct {
     i32 row, col;
 } place;
 
-WM_INLINE place place_of(i32 top, i32 left, i32 i) {
-    const i32 down = top + lane_index() / 4 + i / 2 % 2 * 8, across = left + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
+WM_INLINE place place_of(i32 top, i32 i) {
+    const i32 down = top + lane_index() / 4 + i / 2 % 2 * 8, across = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
     return IS_SKINNY ? place{across, down} : place{down, across};
 }
 
+/* The run that starts with value i. Its column is a constant away from the first one's: computed afresh, each would be
+ * hoisted out of the loop over tiles, into a register of its own. */
+WM_INLINE run_place run_of(const wm_gemm_params *p, wm_tile tile, i32 top, i32 i) {
+    const place first = place_of(top, 0);
+    const i32 down = i / 2 % 2 * 8, across = i / 4 * 8 + i % 2, right = IS_SKINNY ? down : across;
+    const run_place at = run_in_tile(p, tile, first.row + (IS_SKINNY ? across : down), first.col);
+    return {at.group, at.row, at.col + right, at.valid - right};
+}
+
 /* All loads come before any store, since c may be d and the compiler would otherwise do them one by one. */
-WM_INLINE void add_extras(const block *b, wm_tile tile, i32 top, i32 left, float *v, i32 count) {
-    WM_UNROLL
-    for (i32 i = 0; i < count; i++) {
-        const place at = place_of(top, left, i);
-        v[i] = with_extras(b, tile, at.row, at.col, v[i]);
+WM_INLINE void add_extras(const wm_gemm_params *p, wm_tile tile, i32 top, float *v) {
+    if constexpr (HAS_EXTRAS) {
+        const factors f = factors_of(p);
+        WM_UNROLL
+        for (i32 first = 0; first < SUMS; first += LOADED_AT_ONCE) {
+            /* This branch also keeps ptxas from starting every load at once, and spilling. */
+            if (!IS_SKINNY && tile.col + first * 2 >= p->schedule.n)
+                continue;
+            WM_UNROLL
+            for (i32 i = first; i < first + LOADED_AT_ONCE; i += RUN)
+                if (i < SUMS)
+                    add_extras_to_run(p, f, run_of(p, tile, top, i), v + i, RUN);
+        }
     }
 }
 
 /* For any type and strides of d. */
-WM_INLINE void store_directly(const block *b, wm_tile tile, i32 top, i32 left, const float *v, i32 count) {
-    enum { RUN = IS_SKINNY ? 1 : 2 };
+WM_INLINE void store_directly(const wm_gemm_params *p, wm_tile tile, i32 top, const float *v) {
     WM_UNROLL
-    for (i32 i = 0; i < count; i += RUN) {
-        const place at = place_of(top, left, i);
-        store_values(b, tile, at.row, at.col, v + i, RUN);
-    }
+    for (i32 i = 0; i < SUMS; i += RUN)
+        write_run(&p->d, run_of(p, tile, top, i), v + i, RUN);
 }
 
 /* ---- The staged form, for 16-bit output with aligned rows ---- */
@@ -88,49 +77,68 @@ WM_INLINE u32 staged_offset(u32 row, u32 unit) {
 /* TMA would write all 16 rows, so a warp with fewer valid ones copies them out itself. */
 WM_INLINE void copy_out(const block *b, wm_tile tile, i32 top, i32 left, i32 cols, u32 buffer) {
     const wm_view *d = &b->p->gemm.d;
-    const u32 units = (u32)cols / 8, count = units * (u32)wm_min(16, tile.rows - top);
+    const u32 units = ROUND_COLS / 8, count = units * (u32)wm_min(16, tile.rows - top);
     WM_ROLLED
     for (u32 first = 0; first < count; first += 32) {
         const u32 row = (first + lane_index()) / units, unit = (first + lane_index()) % units;
         const uint4 v = shared_load_4(buffer + staged_offset(row, unit));
         u16 *to = (u16 *)d->data + wm_row_group(LAYOUT, tile.group) * d->group_stride +
                   (tile.row + top + (i32)row) * d->row_stride + (tile.col + left + (i32)unit * 8);
-        if (is_in_output(b, tile, top + (i32)row, left + (i32)unit * 8))
+        if ((i32)unit * 8 < cols && is_in_output(b, tile, top + (i32)row, left + (i32)unit * 8))
             *(uint4 *)to = v;
     }
 }
 
-/* `turn` counts the warp's calls, to go round its buffers. */
-WM_INLINE void store_staged(const block *b, wm_tile tile, i32 top, const float *v, u32 *turn) {
+/* Converts the columns of one round. */
+WM_INLINE void narrow_sums(const float *v, u32 *pairs, i32 left) {
+    WM_UNROLL
+    for (i32 i = 0; i < ROUND_COLS / 4; i++) {
+        const i32 at = wm_min(left / 4 + i, SUMS / 2 - 1);
+        pairs[at] = wm_to_16_bits(v[2 * at], v[2 * at + 1], D_TYPE);
+    }
+}
+
+/* Sends out the columns from `left` that one buffer holds. `turn` counts the warp's calls, to go round its buffers. */
+WM_INLINE void store_round(const block *b, wm_tile tile, i32 top, i32 left, const u32 *pairs, u32 *turn) {
     const u32 lane = (u32)lane_index(), rank = BUFFERS > 1 ? (*turn)++ % BUFFERS : 0;
     const u32 buffer = b->data + (b->warp * BUFFERS + rank) * (ROUND_COLS / CHUNK_COLS * CHUNK_BYTES);
-    const bool is_whole = uniform(tile.rows) >= top + 16;
+    const i32 cols = PIECE_COLS % ROUND_COLS ? wm_min(ROUND_COLS, PIECE_COLS - left) : ROUND_COLS;
+    /* Only the wait of the lane that made the stores shows that this buffer's last ones have been read. */
+    WAIT_FOR_TMA_STORES(wm_max(1, BUFFERS) - 1);
+    __syncwarp();
     WM_UNROLL
-    for (i32 left = 0; left < PIECE_COLS; left += ROUND_COLS) {
-        const i32 cols = wm_min(ROUND_COLS, PIECE_COLS - left);
-        /* Only the wait of the lane that made the stores shows that this buffer's last ones have been read. */
-        WAIT_FOR_TMA_STORES(wm_max(1, BUFFERS) - 1);
+    for (i32 col = 0; col < ROUND_COLS; col += 16)
+        if (col < cols)
+            shared_store_matrices(buffer + staged_offset(lane % 16, col / 8 + lane / 16), pairs[col / 4],
+                                  pairs[col / 4 + 1], pairs[col / 4 + 2], pairs[col / 4 + 3]);
+    if (uniform(tile.rows) >= top + 16) {
+        shared_fence_for_async();
         __syncwarp();
-        WM_UNROLL
-        for (i32 col = 0; col < cols; col += 16) {
-            const float *x = v + (left + col) / 2;
-            shared_store_matrices(buffer + staged_offset(lane % 16, col / 8 + lane / 16),
-                                  wm_to_16_bits(x[0], x[1], D_TYPE), wm_to_16_bits(x[2], x[3], D_TYPE),
-                                  wm_to_16_bits(x[4], x[5], D_TYPE), wm_to_16_bits(x[6], x[7], D_TYPE));
-        }
-        if (is_whole) {
-            shared_fence_for_async();
-            __syncwarp();
-            if (elect_one()) {
-                WM_UNROLL
-                for (i32 col = 0; col < cols; col += CHUNK_COLS)
+        if (elect_one()) {
+            WM_UNROLL
+            for (i32 col = 0; col < ROUND_COLS; col += CHUNK_COLS)
+                if (col < cols)
                     tma_store(buffer + col / CHUNK_COLS * CHUNK_BYTES, &b->p->d_map, wm_row_group(LAYOUT, tile.group),
                               tile.row + top, tile.col + left + col);
-            }
-        } else {
-            __syncwarp();
-            copy_out(b, tile, top, left, cols, buffer);
         }
-        tma_commit_stores(); /* Even if there are none, so that the wait above can count one group a buffer. */
+    } else {
+        __syncwarp();
+        copy_out(b, tile, top, left, cols, buffer);
+    }
+    tma_commit_stores(); /* Even if there are none, so that the wait above can count one group a buffer. */
+}
+
+/* Stores a warp's 16 rows, of which at least one is valid. */
+WM_INLINE void store_sums(const block *b, const wm_gemm_params *p, wm_tile tile, i32 top, float *v, u32 *turn) {
+    add_extras(p, tile, top, v);
+    if constexpr (SPEC.staging) {
+        u32 pairs[SUMS / 2];
+        WM_UNROLL
+        for (i32 left = 0; left < PIECE_COLS; left += ROUND_COLS) {
+            narrow_sums(v, pairs, left);
+            store_round(b, tile, top, left, pairs + left / 4, turn);
+        }
+    } else {
+        store_directly(p, tile, top, v);
     }
 }

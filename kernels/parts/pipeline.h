@@ -16,9 +16,10 @@ WM_INLINE void pipeline_init(const block *b) {
     if (b->warp >= 4 || !elect_one())
         return;
     enum {
-        WRITERS = 3,                                /* of the operands, of b's scales, and of a's scales or all of a */
+        /* Quantisers take turns at a stage, and copiers share each. */
+        WRITERS = USES_TMA + SCALE_LOADERS + (HAS_COPIERS ? FEEDER_WARPS : QUANTIZES_A),
         RELEASES = CONSUMER_WARPS * (PAIR ? 2 : 1), /* A pair writes both rings, so both blocks release each. */
-        QUEUE_READERS = CONSUMER_WARPS + 2 + (QUANTIZES_A ? QUANTIZER_WARPS : 1),
+        QUEUE_READERS = CONSUMER_WARPS + USES_TMA + SCALE_LOADERS + (QUANTIZES_A || HAS_COPIERS ? FEEDER_WARPS : 0),
     };
     const bool does_empty = b->warp % 2;
     if (b->warp < 2)
@@ -33,16 +34,21 @@ WM_INLINE void pipeline_init(const block *b) {
 WM_INLINE void queue_put(const block *b, u32 turn, wm_tile tile) {
     const u32 slot = turn % QUEUE_SLOTS;
     barrier_wait(b->memory + QUEUE_EMPTY_AT + slot * 8, ~(turn / QUEUE_SLOTS) & 1);
-    if (lane_index() == 0)
+    if (elect_one()) {
         shared_store_4(b->memory + QUEUE_AT + slot * 16,
                        make_uint4(tile.group, tile.row, tile.col, tile.rows | tile.readers << 16));
-    barrier_arrive_if(b->memory + QUEUE_FULL_AT + slot * 8, lane_index() == 0);
+        if (IS_BROAD)
+            shared_store_4(b->memory + QUEUE_DEPTHS_AT + slot * 16, make_uint4(tile.first_k, tile.depth, tile.slot, 0));
+        barrier_arrive_if(b->memory + QUEUE_FULL_AT + slot * 8, true);
+    }
+    __syncwarp();
 }
 
 /* A reader may look at a tile again until it releases it, which is cheaper than holding it in registers. */
 WM_INLINE wm_tile queue_peek(const block *b, u32 turn) {
     const uint4 v = shared_load_4(b->memory + QUEUE_AT + turn % QUEUE_SLOTS * 16);
-    return {(i32)v.x, (i32)v.y, (i32)v.z, (u16)v.w, (u16)(v.w >> 16)};
+    const uint4 w = IS_BROAD ? shared_load_4(b->memory + QUEUE_DEPTHS_AT + turn % QUEUE_SLOTS * 16) : uint4{};
+    return {(i32)v.x, (i32)v.y, (i32)v.z, (u16)v.w, (u16)(v.w >> 16), (i32)w.x, (i32)w.y, (i32)w.z};
 }
 
 WM_INLINE wm_tile queue_get(const block *b, u32 turn) {
@@ -55,7 +61,7 @@ WM_INLINE void queue_release(const block *b, u32 turn, bool is_leader) {
     barrier_arrive_if(b->memory + QUEUE_EMPTY_AT + turn % QUEUE_SLOTS * 8, is_leader);
 }
 
-/* ---- The ring. A stage holds one step: 128 of K of a, then of b, with their scales kept apart. ---- */
+/* ---- The ring. A stage holds one step: lines of a, then of b. Their scales are kept apart. ---- */
 
 typedef struct {
     u32 stage, parity;
@@ -63,7 +69,7 @@ typedef struct {
 
 WM_INLINE u32 ring_full(const block *b, ring r) { return b->memory + FULL_AT + r.stage * 8; }
 WM_INLINE u32 ring_operands(const block *b, ring r) { return b->data + STAGING_BYTES + r.stage * STAGE_BYTES; }
-WM_INLINE u32 ring_scales(const block *b, ring r) { return b->memory + SCALES_AT + r.stage * SHAPE.scale_bytes; }
+WM_INLINE u32 ring_scales(const block *b, ring r) { return b->memory + SHAPE.scales_at + r.stage * SHAPE.scale_bytes; }
 
 WM_INLINE ring ring_next(const block *b, ring r) {
     const bool wraps = r.stage + 1 == (u32)b->p->stages;
@@ -92,4 +98,14 @@ WM_INLINE void ring_release(releaser who, ring r) {
         barrier_arrive_in_cluster_if(who.barriers + r.stage * 8, who.takes_part);
     else
         barrier_arrive_if(who.barriers + r.stage * 8, who.takes_part);
+}
+
+/* A consumer with no rows in a tile still keeps step, because the barriers count it. */
+WM_INLINE ring ring_skip(const block *b, releaser who, ring r, i32 steps) {
+    WM_ROLLED
+    for (; steps > 0; steps--, r = ring_next(b, r)) {
+        ring_wait_full(b, r);
+        ring_release(who, r);
+    }
+    return r;
 }

@@ -17,7 +17,7 @@ WM_INLINE row_share load_row_share(const block *b, wm_tile tile, i32 row, i32 st
     row_share share;
     WM_UNROLL
     for (i32 i = 0; i < 4; i++)
-        share.runs[i] = col + i * 32 < g->k ? *(const uint4 *)(from + i * 32) : uint4{};
+        share.runs[i] = col + i * 32 < g->schedule.k ? *(const uint4 *)(from + i * 32) : uint4{};
     return share;
 }
 
@@ -85,7 +85,7 @@ WM_INLINE void quantize_activations(const block *b, i32 warp) {
             break;
         WM_ROLLED
         for (i32 step = b->first; step <= b->last; step++, r = ring_next(b, r))
-            if (steps_seen++ % QUANTIZER_WARPS == (u32)warp)
+            if (steps_seen++ % FEEDER_WARPS == (u32)warp)
                 quantize_step(b, tile, step, r);
         __syncwarp();
         queue_release(b, turn, lane_index() == 0);

@@ -62,6 +62,11 @@ WM_INLINE void word_load_if(bool condition, u32 to, const void *from) {
                  : "memory");
 }
 
+/* Writes 16 bytes: the first `bytes` from memory, and zeros after them. It counts as a word load below. */
+WM_INLINE void vector_load(u32 to, const void *from, u32 bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
 /* Keeps the barrier's phase open until this thread's word loads have landed. It uses up none of its arrivals. */
 WM_INLINE void word_loads_hold_if(bool condition, u32 barrier) {
     asm volatile(
@@ -71,3 +76,6 @@ WM_INLINE void word_loads_hold_if(bool condition, u32 barrier) {
 }
 
 WM_INLINE void word_loads_finish(void) { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/* Tells L2 that these 128 aligned bytes will not be read again before they are written. */
+WM_INLINE void discard_line(const void *line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }

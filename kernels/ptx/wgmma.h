@@ -1,32 +1,58 @@
-/* Hopper's warpgroup matrix instruction, on K-major FP8 tiles with 128-byte rows and the 128-byte swizzle. */
+/* Hopper's warpgroup matrix instruction, on tiles with 128-byte lines and the 128-byte swizzle. */
 #pragma once
 #include "shared/portable.h"
 
-/* d = a * b + (add ? d : 0) over 32 of K. Its operand list depends on the width, so src/jit/source.c writes it. */
-WM_INLINE void wgmma(float *d, u64 a, u64 b, i32 add);
+/* Operand lists depend on the width, so src/jit/source.c defines these macros:
+ *
+ *     WGMMA_SUMS(d)            all of d, as the first operands of a statement
+ *     WGMMA_INPUT_0 to _8      the names of the inputs that follow them
+ *     WGMMA(a, b, add)         the text of one instruction, over 32 bytes of K
+ *
+ * A whole step is one statement, because the time to compile grows with the operands of them all. */
 
 /* The low half of a matrix descriptor. Adding bytes / 16 moves it. */
 WM_INLINE u32 wgmma_address(u32 shared_address) { return shared_address >> 4 & 0x3FFF; }
 
-/* Keeps the compiler from moving uses of these registers into or across the asynchronous region. */
-WM_INLINE void wgmma_pin(float *d, i32 count) {
-    WM_UNROLL
-    for (i32 i = 0; i < count; i++)
-        asm volatile("" : "+f"(d[i])::"memory");
+/* The descriptor of one quarter of a step. Its fields are the swizzle, the distance between groups of 8 lines and, if
+ * lines run across K, the distance between squares of 64 x 64. */
+WM_INLINE u64 wgmma_operand(u32 address, bool is_transposed, i32 quarter) {
+    const u64 layout = (u64)1 << 62 | (u64)(1024 / 16) << 32 | (is_transposed ? (8192 / 16) << 16 : 0);
+    return (layout | address) + (u64)(quarter * (is_transposed ? 16 * 128 : 32) / 16);
 }
 
-/* Starts d = a * b over 128 of K. */
-WM_INLINE void wgmma_start(float *d, i32 count, u32 a, u32 b) {
-    const u64 layout = (u64)1 << 62 | (u64)(1024 / 16) << 32; /* the swizzle, and the distance between 8-row groups */
-    wgmma_pin(d, count);
+#define QUARTER(i) "l"(wgmma_operand(a, SPEC.a_transposed, i)), "l"(wgmma_operand(b, SPEC.b_transposed, i))
+
+/* Starts d = a * b + (add ? d : 0) over one step: 128 bytes of K. d is an input either way, or else ptxas would give
+ * the next step registers of its own, and spill. */
+WM_INLINE void wgmma_start(float *d, u32 a, u32 b, bool add) {
+    // clang-format off
+    asm volatile("{.reg .pred p; setp.ne.b32 p, " WGMMA_INPUT_8 ", 0; wgmma.fence.sync.aligned;"
+                 WGMMA(WGMMA_INPUT_0, WGMMA_INPUT_1, "p") WGMMA(WGMMA_INPUT_2, WGMMA_INPUT_3, "1")
+                 WGMMA(WGMMA_INPUT_4, WGMMA_INPUT_5, "1") WGMMA(WGMMA_INPUT_6, WGMMA_INPUT_7, "1")
+                 "wgmma.commit_group.sync.aligned;}"
+                 : WGMMA_SUMS(d)
+                 : QUARTER(0), QUARTER(1), QUARTER(2), QUARTER(3), "r"((u32)add)
+                 : "memory");
+    // clang-format on
+}
+
+/* Starts d += a * b over 256 bytes of K, with a in registers: eight fragments of four, laid out as for mma. b is two
+ * tiles, `b_pitch` bytes apart. */
+WM_INLINE void wgmma_start_from_registers(float *d, const u32 (*a)[4], u32 b, i32 b_pitch) {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     WM_UNROLL
-    for (i32 i = 0; i < 4; i++)
-        wgmma(d, (layout | a) + (u64)(i * 32 / 16), (layout | b) + (u64)(i * 32 / 16), i);
+    for (i32 i = 0; i < 8; i++)
+        asm volatile(
+            WGMMA("{" WGMMA_INPUT_0 "," WGMMA_INPUT_1 "," WGMMA_INPUT_2 "," WGMMA_INPUT_3 "}", WGMMA_INPUT_4, "1")
+            : WGMMA_SUMS(d)
+            : "r"(a[i][0]), "r"(a[i][1]), "r"(a[i][2]), "r"(a[i][3]),
+              "l"(wgmma_operand(b + i / 4 * b_pitch / 16, false, i % 4))
+            : "memory");
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-WM_INLINE void wgmma_finish(float *d, i32 count) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    wgmma_pin(d, count);
-}
+/* Waits for all steps but the latest. */
+WM_INLINE void wgmma_finish_earlier(void) { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+
+/* Naming d keeps the compiler from using it before the wait. */
+WM_INLINE void wgmma_finish(float *d) { asm volatile("wgmma.wait_group.sync.aligned 0;" : WGMMA_SUMS(d)::"memory"); }

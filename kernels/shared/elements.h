@@ -2,24 +2,70 @@
 #pragma once
 #include "shared/params.h"
 
+WM_INLINE bool wm_quantizes_a(const wm_gemm_params *p) { return p->scaling == SCALING_BLOCKS && !p->a_scale.type; }
+
 /* The scale of the block of a that starts at column k. If a is BF16, it is found here. */
 WM_INLINE float wm_a_scale(const wm_gemm_params *p, i32 group, i32 row, i32 k) {
-    if (p->a_scale.type)
-        return wm_get_scale(&p->a_scale, group, row, k / SCALE_BLOCK);
+    if (!wm_quantizes_a(p))
+        return p->scaling == SCALING_BLOCKS ? wm_get_scale(&p->a_scale, group, row, k / SCALE_BLOCK) : 1;
     float peak = 0;
-    for (i32 i = k; i < wm_min(p->k, k + SCALE_BLOCK); i++)
+    for (i32 i = k; i < wm_min(p->schedule.k, k + SCALE_BLOCK); i++)
         peak = fmaxf(peak, fabsf(wm_get(&p->a, group, row, i)));
     return wm_block_scale(peak, TYPE_E4M3, false);
 }
 
-/* An element of a as FP8 holds it. */
-WM_INLINE float wm_a_value(const wm_gemm_params *p, i32 group, i32 row, i32 k, float scale) {
-    const float x = wm_get(&p->a, group, row, k);
-    return p->a_scale.type ? x : wm_from_fp8(wm_to_fp8(x * (1.0F / scale), 0, TYPE_E4M3), TYPE_E4M3);
+WM_INLINE float wm_b_scale(const wm_gemm_params *p, i32 group, i32 col, i32 k) {
+    return p->scaling == SCALING_BLOCKS ? wm_get_scale(&p->b_scale, group, col >> p->b_scale_shift, k / SCALE_BLOCK)
+                                        : 1;
 }
 
-WM_INLINE void wm_finish(const wm_gemm_params *p, i32 group, i32 row, i32 col, float sum) {
-    wm_set(&p->d, group, row, col, wm_add_extras(p, p->c.type, p->bias.type, group, row, col, sum));
+/* An element of a as it is multiplied. */
+WM_INLINE float wm_a_value(const wm_gemm_params *p, i32 group, i32 row, i32 k, float scale) {
+    const float x = wm_get(&p->a, group, row, k);
+    return wm_quantizes_a(p) ? wm_from_fp8(wm_to_fp8(x * (1.0F / scale), 0, TYPE_E4M3), TYPE_E4M3) : x;
+}
+
+/* Each keeps a NaN. kernels/parts/results.h has the FP32 forms. */
+WM_INLINE double wm_activate(double x, i32 activation, double slope) {
+    switch (activation) {
+    case ACT_RELU:
+        return x < 0 ? 0 : x;
+    case ACT_LEAKY_RELU:
+        return x < 0 ? x * slope : x;
+    case ACT_GELU:
+        return 0.5 * x * (1 + erf(x * 0.70710678118654752));
+    case ACT_SILU:
+    case ACT_SIGMOID:
+        return (activation == ACT_SILU ? x : 1) / (1 + exp(-x));
+    case ACT_TANH:
+        return tanh(x);
+    case ACT_HARDSWISH:
+        return x * fmin(fmax(x + 3, 0.0), 6.0) / 6;
+    default:
+        return x;
+    }
+}
+
+/* From a finished sum to the value of d. */
+WM_INLINE double wm_result_of(const wm_gemm_params *p, i32 group, i32 row, i32 col, double sum) {
+    sum *= wm_alpha_of(p, p->scaling);
+    if (p->bias.type)
+        sum += wm_get_wide(&p->bias, group, 0, col);
+    if (p->c.type)
+        sum = fma(p->beta, wm_get_wide(&p->c, group, row, col), sum);
+    return wm_activate(sum, p->activation, p->slope);
+}
+
+WM_INLINE void wm_finish(const wm_gemm_params *p, i32 group, i32 row, i32 col, double sum) {
+    wm_set_wide(&p->d, group, row, col, wm_result_of(p, group, row, col, sum));
+}
+
+/* Writes an element of an INT32 or INT64 vector. */
+WM_INLINE void wm_set_index(const wm_view *view, i32 i, i64 value) {
+    if (view->type == TYPE_INT64)
+        ((i64 *)view->data)[i * view->col_stride] = value;
+    else
+        ((i32 *)view->data)[i * view->col_stride] = (i32)value;
 }
 
 /* The part of a tensor that one scale of the quantiser, or one thread block, covers. */

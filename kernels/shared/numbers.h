@@ -3,12 +3,32 @@
 #include "shared/portable.h"
 
 /* The values of warpmill.h's types, which device code cannot include. src/ops/check.c asserts that they agree. */
-enum { TYPE_NONE, TYPE_E4M3, TYPE_E5M2, TYPE_BF16, TYPE_FP16, TYPE_FP32, TYPE_INT32, TYPE_INT64 };
+enum {
+    TYPE_NONE,
+    TYPE_E4M3,
+    TYPE_E5M2,
+    TYPE_BF16,
+    TYPE_FP16,
+    TYPE_FP32,
+    TYPE_INT32,
+    TYPE_INT64,
+    TYPE_FP64,
+    TYPE_INT8,
+    TYPE_TF32, /* not public: FP32 in memory, rounded as it is read */
+};
 enum { SCALE_BLOCK = 128, UE8M0_NAN = 255 };
 
 WM_CONSTEXPR i32 wm_type_bytes(i32 type) {
-    return type <= TYPE_E5M2 ? 1 : type <= TYPE_FP16 ? 2 : type <= TYPE_INT32 ? 4 : 8;
+    return type <= TYPE_E5M2 || type == TYPE_INT8    ? 1
+           : type <= TYPE_FP16                       ? 2
+           : type <= TYPE_INT32 || type == TYPE_TF32 ? 4
+                                                     : 8;
 }
+
+WM_CONSTEXPR bool wm_is_fp8(i32 type) { return type == TYPE_E4M3 || type == TYPE_E5M2; }
+
+/* Whether products of this type are added in FP64, which is exact for INT8. All others are added in FP32. */
+WM_CONSTEXPR bool wm_sums_in_fp64(i32 type) { return type == TYPE_FP64 || type == TYPE_INT8; }
 
 #ifdef __CUDACC__
 WM_INLINE u32 wm_bits(float x) { return __float_as_uint(x); }
@@ -103,6 +123,16 @@ WM_INLINE u32 wm_to_fp8(float low, float high, i32 type) {
     }
 #endif
     return pair;
+}
+
+/* The nearest number with a mantissa of 10 bits, ties to even. */
+WM_INLINE u32 wm_to_tf32(u32 bits) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(wm_float(bits)));
+    return bits;
+#else
+    return (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FFFE000 : (bits + 0xFFF + (bits >> 13 & 1)) & ~0x1FFFU;
+#endif
 }
 
 /* Byte `which` of a packed word. */

@@ -3,23 +3,69 @@
 #include "shared/schedule.h"
 #include "shared/view.h"
 
-/* An FP8 GEMM. The CPU back end and the general kernel need no more than this. */
+enum { SCALING_BLOCKS, SCALING_NONE, SCALING_TENSORS };
+enum { ACT_NONE, ACT_RELU, ACT_LEAKY_RELU, ACT_GELU, ACT_SILU, ACT_SIGMOID, ACT_TANH, ACT_HARDSWISH };
+
+/* Any GEMM. b and b_scale are seen as [group, N, K]. The kernels that use no tensor maps need no more than this. */
 typedef struct {
     wm_view a, a_scale, b, b_scale, d, c, bias;
+    wm_view squares; /* optional: [group, M, 1], for the sum of each row of a squared */
     wm_schedule schedule;
-    i32 layout, index_is_64_bit, k;
+    wm_tiling tiling; /* for the kernels that compile none in */
+    void *workspace;
+    double alpha, beta, slope;
+    i32 activation, scaling;
     i32 b_scale_shift; /* row n of b uses row n >> b_scale_shift of b_scale */
-} wm_gemm_params;
-WM_STATIC_ASSERT(sizeof(wm_gemm_params) == 392, "host and device layouts differ");
+    i32 split;         /* blocks of a cluster that share a tile's K */
 
-/* Adds c and bias to a finished sum. Every kernel adds them in this order. */
-WM_INLINE float wm_add_extras(const wm_gemm_params *p, i32 c_type, i32 bias_type, i32 group, i32 row, i32 col,
-                              float sum) {
-    if (bias_type)
-        sum += wm_load(p->bias.data, wm_offset(&p->bias, group, 0, col), bias_type);
-    if (c_type)
-        sum += wm_load(p->c.data, wm_offset(&p->c, group, row, col), c_type);
-    return sum;
+} wm_gemm_params;
+WM_STATIC_ASSERT(sizeof(wm_gemm_params) == 560, "host and device layouts differ");
+
+/* The factor on a finished sum. */
+WM_INLINE double wm_alpha_of(const wm_gemm_params *p, i32 scaling) {
+    return scaling == SCALING_TENSORS ? p->alpha * *(const float *)p->a_scale.data * *(const float *)p->b_scale.data
+                                      : p->alpha;
+}
+
+WM_INLINE wm_view wm_table_view(const wm_table_entry *entry, i32 which, i32 type) {
+    const i64 down = entry->matrices[which].row_stride, across = entry->matrices[which].col_stride;
+    wm_view view = {(void *)entry->matrices[which].address, // NOLINT(performance-no-int-to-ptr)
+                    0,
+                    which == TABLE_B ? across : down,
+                    which == TABLE_B ? down : across,
+                    type,
+                    0};
+    view.is_vector = wm_is_vector(&view, type);
+    return view;
+}
+
+/* A group of LAYOUT_K_PACKED is a matrix of its own. This view of it is still indexed by the place in all of K. */
+WM_INLINE wm_view wm_packed_view(wm_view all, i32 rows, wm_tile tile) {
+    all.data = (char *)all.data + (i64)tile.first_k * (rows - 1) * wm_type_bytes(all.type);
+    all.row_stride = tile.depth;
+    return all;
+}
+
+/* The parameters as they are for one tile, in the two layouts whose groups have strides of their own. */
+WM_INLINE wm_gemm_params wm_params_of_tile(const wm_gemm_params *all, i32 layout, wm_tile tile) {
+    wm_gemm_params p = *all;
+    if (layout == LAYOUT_K_PACKED) {
+        p.a = wm_packed_view(p.a, p.schedule.m, tile);
+        p.b = wm_packed_view(p.b, p.schedule.n, tile);
+    } else if (layout == LAYOUT_TABLE) {
+        const wm_table_entry *entry = wm_entry_of(&all->schedule, tile.group);
+        p.a = wm_table_view(entry, TABLE_A, p.a.type);
+        p.b = wm_table_view(entry, TABLE_B, p.b.type);
+        p.c = wm_table_view(entry, TABLE_C, p.c.type);
+        p.d = wm_table_view(entry, TABLE_D, p.d.type);
+        p.schedule.n = (i32)entry->n;
+    }
+    return p;
+}
+
+/* Where a value of a streamed tile lies in the workspace, in elements. */
+WM_INLINE i64 wm_workspace_offset(wm_tiling t, i32 slot, i32 row, i32 col) {
+    return ((i64)(slot - 1) * t.tile_m + row) * t.tile_n + col;
 }
 
 typedef struct {
@@ -34,16 +80,15 @@ typedef struct {
     wm_tensor_map a_end_map, b_end_map;
     wm_gemm_params gemm;
     i32 stages;
+    i32 last_step;      /* of all of K */
     i32 data_at;        /* an offset in shared memory */
     i32 box_rows;       /* rows of a in one TMA load */
-    i32 split;          /* blocks that share a tile's K */
     i32 prefetch_steps; /* steps of b to ask for before the preceding kernel has ended */
     i32 loads_early;    /* 1 if those may go to shared memory, not only to L2 */
-
-    i32 evict; /* which tiles of b are first to leave L2 */
-
+    i32 evict;          /* which tiles of b are first to leave L2 */
+    i32 keeps_pace;     /* 1 if a consumer with no rows multiplies all the same */
 } wm_sm90_params;
-WM_STATIC_ASSERT(sizeof(wm_sm90_params) == 1152, "host and device layouts differ");
+WM_STATIC_ASSERT(sizeof(wm_sm90_params) == 1280, "host and device layouts differ");
 
 typedef struct {
     wm_view x, data, scale;
@@ -60,5 +105,27 @@ typedef struct {
 } wm_convert_params;
 WM_STATIC_ASSERT(sizeof(wm_convert_params) == 104, "host and device layouts differ");
 
-/* Threads in a block of each kernel that uses no tensor cores, and the general GEMM's tile. */
-enum { PLAIN_THREADS = 256, GENERAL_TILE = 64 };
+/* warpmill.h's wm_pad_offsets. The schedule has the offsets, the groups and the rows. */
+typedef struct {
+    wm_schedule schedule;
+    wm_view padded_offsets, row_map;
+    i32 index_type, multiple;
+} wm_pad_params;
+WM_STATIC_ASSERT(sizeof(wm_pad_params) == 248, "host and device layouts differ");
+
+/* A piece of host memory, sent as a kernel's argument: unlike a copy, a captured graph then holds its own bytes. */
+enum { UPLOAD_WORDS = 34 * TABLE_WORDS }; /* the most whole entries in the 4 KB that every driver allows */
+typedef struct {
+    i64 *to;
+    i64 count, words[UPLOAD_WORDS];
+} wm_upload_params;
+WM_STATIC_ASSERT(sizeof(wm_upload_params) == 4096, "host and device layouts differ");
+
+/* Threads in a block of each kernel that uses no tensor cores, and the general GEMM's tile and step. */
+enum { PLAIN_THREADS = 256, GENERAL_TILE = 64, GENERAL_STEP = SCALE_BLOCK };
+
+/* A thread of the kernel that adds up streamed tiles takes one run of neighbouring values. */
+enum { ADD_PARTS_THREADS = 128, ADD_PARTS_RUN = 4 };
+WM_CONSTEXPR i32 wm_blocks_to_add_tile(wm_tiling t) {
+    return wm_ceil_div(t.tile_m * t.tile_n / ADD_PARTS_RUN, ADD_PARTS_THREADS);
+}

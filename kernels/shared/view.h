@@ -17,6 +17,8 @@ WM_INLINE i64 wm_offset(const wm_view *view, i32 group, i32 row, i32 col) {
 WM_INLINE float wm_load(const void *data, i64 offset, i32 type) {
     if (type == TYPE_FP32)
         return ((const float *)data)[offset];
+    if (type == TYPE_TF32)
+        return wm_float(wm_to_tf32(((const u32 *)data)[offset]));
     if (type >= TYPE_BF16)
         return wm_from_16_bits(((const u16 *)data)[offset], type);
     return wm_from_fp8(((const u8 *)data)[offset], type);
@@ -31,12 +33,41 @@ WM_INLINE void wm_store(void *data, i64 offset, i32 type, float x) {
         ((u8 *)data)[offset] = (u8)wm_to_fp8(x, 0, type);
 }
 
+/* These two take every type but INT64. */
+WM_INLINE double wm_get_wide(const wm_view *view, i32 group, i32 row, i32 col) {
+    const i64 offset = wm_offset(view, group, row, col);
+    if (view->type == TYPE_FP64)
+        return ((const double *)view->data)[offset];
+    if (view->type == TYPE_INT32)
+        return ((const i32 *)view->data)[offset];
+    if (view->type == TYPE_INT8)
+        return ((const signed char *)view->data)[offset];
+    return wm_load(view->data, offset, view->type);
+}
+
+/* An integer is rounded to nearest even and saturates. */
+WM_INLINE void wm_set_wide(const wm_view *view, i32 group, i32 row, i32 col, double x) {
+    const i64 offset = wm_offset(view, group, row, col);
+    if (view->type == TYPE_FP64)
+        ((double *)view->data)[offset] = x;
+    else if (view->type == TYPE_INT32)
+        ((i32 *)view->data)[offset] = (i32)rint(fmin(fmax(x, -2147483648.0), 2147483647.0));
+    else
+        wm_store(view->data, offset, view->type, (float)x);
+}
+
 WM_INLINE float wm_get(const wm_view *view, i32 group, i32 row, i32 col) {
     return wm_load(view->data, wm_offset(view, group, row, col), view->type);
 }
 
 WM_INLINE void wm_set(const wm_view *view, i32 group, i32 row, i32 col, float x) {
     wm_store(view->data, wm_offset(view, group, row, col), view->type, x);
+}
+
+/* Whether every row starts on 16 bytes, with adjacent columns. */
+WM_INLINE bool wm_is_vector(const wm_view *view, i32 type) {
+    const u64 strides = (u64)(view->group_stride | view->row_stride) * (u64)wm_type_bytes(type);
+    return view->col_stride == 1 && ((u64)view->data | strides) % 16 == 0;
 }
 
 /* The scale of one block of K, from FP32 or packed UE8M0. */

@@ -1,27 +1,35 @@
-/* The entry point of both SM90 kernels. It sets up the pipeline and sends each warp to its role; the including file
+/* The entry point of the SM90 kernels. It sets up the pipeline and sends each warp to its role; the including file
  * has defined consume(). Each cluster is one worker of the schedule. */
 #pragma once
-#include "parts/loaders.h"
+#include "parts/copiers.h"
 #include "parts/quantizer.h"
+#include "parts/scale_loaders.h"
+#include "parts/scheduler.h"
+#include "parts/tma_loader.h"
+
+WM_INLINE i32 first_step_of(const wm_sm90_params *p, u32 rank) {
+    return (i32)(((u32)p->last_step + 1) * rank / p->gemm.split);
+}
 
 extern "C" __global__ void __launch_bounds__(SHAPE.threads, SHAPE.resident)
     warpmill_kernel(const __grid_constant__ wm_sm90_params p) {
     extern __shared__ __align__(1024) char shared_memory[];
-    const u32 steps = (u32)wm_ceil_div(p.gemm.k, SCALE_BLOCK), rank = rank_in_cluster();
+    const u32 rank = rank_in_cluster();
     const u32 memory = (u32)__cvta_generic_to_shared(shared_memory);
     const block b = {&p,
                      memory,
                      memory + p.data_at,
                      uniform((i32)threadIdx.x / 32),
                      (i32)rank,
-                     SPLITS_K ? (i32)(steps * rank / p.split) : 0,
-                     (i32)(SPLITS_K ? steps * (rank + 1) / p.split : steps) - 1};
+                     SPLITS_K ? first_step_of(&p, rank) : 0,
+                     SPLITS_K ? first_step_of(&p, rank + 1) - 1 : p.last_step};
     const i32 helper = b.warp - CONSUMER_WARPS;
 
     pipeline_init(&b);
     if (helper == 1 && elect_one()) {
-        tma_prefetch_map(&p.b_map);
-        if (!QUANTIZES_A)
+        if (!COPIES_B)
+            tma_prefetch_map(&p.b_map);
+        if (TMA_LOADS_A)
             tma_prefetch_map(&p.a_map);
         if (SPEC.staging)
             tma_prefetch_map(&p.d_map);
@@ -42,16 +50,20 @@ extern "C" __global__ void __launch_bounds__(SHAPE.threads, SHAPE.resident)
         if (SHAPE.loader_registers)
             GIVE_UP_REGISTERS(wm_max(24, SHAPE.loader_registers));
         if (helper == 0) {
-            if (elect_one())
+            if (USES_TMA && elect_one())
                 load_operands(&b);
-        } else if (helper == 1) {
-            load_scales(&b, false);
         } else if (helper == 2) {
             schedule_tiles(&b);
-        } else if (!QUANTIZES_A) {
-            load_scales(&b, true);
-        } else if (helper >= 4) {
+        } else if (helper == 1) {
+            if constexpr (SCALE_LOADERS >= 1)
+                load_scales(&b, false);
+        } else if (helper == 3) {
+            if constexpr (SCALE_LOADERS == 2)
+                load_scales(&b, true);
+        } else if constexpr (QUANTIZES_A) {
             quantize_activations(&b, helper - 4);
+        } else if constexpr (HAS_COPIERS) {
+            copy_operands(&b, (i32)threadIdx.x % 128);
         }
     }
 }

@@ -2,7 +2,7 @@
  *
  * It is bound by reading b. Its small stages and few registers let several blocks share an SM, so many loads are in
  * flight and the next kernel can start early. Each consumer takes 64 of the tile's columns. */
-#include "parts/loaders.h"
+
 #include "parts/split_k.h"
 #include "ptx/wgmma.h"
 
@@ -11,8 +11,8 @@ WM_INLINE void multiply_step(const block *b, ring r, releaser releases, i32 step
     const i32 lane = lane_index();
     float scratch[SUMS], tokens[SUMS / 2];
     ring_wait_full(b, r);
-    wgmma_start(scratch, SUMS, wgmma_address(operands + A_BYTES + b->warp / 4 * SLAB_ROWS * SCALE_BLOCK),
-                wgmma_address(operands));
+    wgmma_start(scratch, wgmma_address(operands + A_BYTES + b->warp / 4 * SLAB_ROWS * SCALE_BLOCK),
+                wgmma_address(operands), false);
 
     const u32 upper_at = scales + (b->warp * 16 + lane / 4) / SCALE_COLS * 4;
     const float upper = decode_scale(shared_load(upper_at), B_SCALE_PACKED, step);
@@ -24,7 +24,7 @@ WM_INLINE void multiply_step(const block *b, ring r, releaser releases, i32 step
         tokens[i + 1] = decode_scale(words.y, A_SCALE_PACKED, step);
     }
 
-    wgmma_finish(scratch, SUMS);
+    wgmma_finish(scratch);
     ring_release(releases, r);
     WM_UNROLL
     for (i32 i = 0; i < SUMS; i++)
@@ -43,12 +43,12 @@ WM_INLINE void consume(const block *b) {
             multiply_step(b, r, releases, step, sums);
 
         const wm_tile tile = queue_peek(b, turn);
-        if (SPLITS_K) {
+        if constexpr (SPLITS_K) {
             split_put(b, sums);
             split_finish(b, tile);
         } else {
-            add_extras(b, tile, b->warp * 16, 0, sums, SUMS);
-            store_directly(b, tile, b->warp * 16, 0, sums, SUMS);
+            add_extras(&b->p->gemm, tile, b->warp * 16, sums);
+            store_directly(&b->p->gemm, tile, b->warp * 16, sums);
             __syncwarp();
             queue_release(b, turn, lane_index() == 0);
         }

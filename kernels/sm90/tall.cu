@@ -7,17 +7,9 @@
  * The tensor cores keep too few bits for a long sum, so each step's product goes to scratch registers and is then
  * scaled and added in FP32 ("promotion"). While one consumer promotes, another multiplies. Whatever else a consumer
  * does, it does while its own wgmma is in flight: that includes storing a piece it finished earlier. */
-#include "parts/loaders.h"
+#include "parts/promotion.h"
 #include "parts/split_k.h"
 #include "ptx/wgmma.h"
-
-enum {
-    IS_WIDE = SHAPE.is_wide,
-    B_SCALES = SCALE_COLS == 1 ? 1 : PIECE_COLS / SCALE_COLS,
-    /* From a consumer's first piece to its second. */
-    PIECE_DOWN = IS_WIDE ? 0 : CONSUMERS * SLAB_ROWS,
-    PIECE_ACROSS = IS_WIDE ? PIECE_COLS : 0,
-};
 
 WM_STATIC_ASSERT(!SPLITS_K || SHAPE.pieces == 1, "only a tile of one piece a consumer can be split");
 
@@ -33,54 +25,13 @@ typedef struct {
     bool is_ready;  /* the next stage is known to be full */
 } consumer;
 
-/* A thread's two rows of one piece, and the tile's columns. */
-typedef struct {
-    float upper, lower, cols[B_SCALES];
-    u32 per_col_at;
-} scales;
-
-WM_INLINE scales read_scales(const block *b, ring r, i32 piece, i32 step) {
-    const u32 at = ring_scales(b, r) + piece * PIECE_ACROSS / SCALE_COLS * 4;
-    const u32 row_at = ring_scales(b, r) + A_SCALES_AT + (piece * PIECE_DOWN + b->warp * 16 + lane_index() / 4) * 4;
-    scales s = {decode_scale(shared_load(row_at), A_SCALE_PACKED, step),
-                decode_scale(shared_load(row_at + 8 * 4), A_SCALE_PACKED, step),
-                {},
-                at + lane_index() % 4 * 8};
-    WM_UNROLL
-    for (i32 i = 0; SCALE_COLS > 1 && i < B_SCALES; i++)
-        s.cols[i] = decode_scale(shared_load(at + i * 4), B_SCALE_PACKED, step);
-    return s;
-}
-
-/* A tile's first step adds to zero, so the sums are never cleared. */
-WM_INLINE void promote(float *sums, const float *scratch, const scales *s, i32 step, bool is_first) {
-    WM_UNROLL
-    for (i32 i = 0; i < SUMS; i += 4) {
-        float cols[2] = {s->cols[SCALE_COLS == 1 ? 0 : i * 2 / SCALE_COLS],
-                         s->cols[SCALE_COLS == 1 ? 0 : i * 2 / SCALE_COLS]};
-        if (SCALE_COLS == 1) {
-            const uint2 words = shared_load_2(s->per_col_at + i * 8);
-            cols[0] = decode_scale(words.x, B_SCALE_PACKED, step);
-            cols[1] = decode_scale(words.y, B_SCALE_PACKED, step);
-        }
-        WM_UNROLL
-        for (i32 j = 0; j < 4; j++)
-            sums[i + j] = fmaf(scratch[i + j], (j < 2 ? s->upper : s->lower) * cols[j % 2], is_first ? 0 : sums[i + j]);
-    }
-}
-
 /* Stores a warp's 16 rows, if any is valid. */
 WM_INLINE void store_piece(const block *b, consumer *c, u32 turn, i32 piece, float *sums) {
     const i32 top = b->warp * 16 + piece * PIECE_DOWN;
     wm_tile tile = queue_peek(b, turn);
     tile.col += piece * PIECE_ACROSS;
-    if (top >= uniform(tile.rows))
-        return;
-    add_extras(b, tile, top, 0, sums, SUMS);
-    if (SPEC.staging)
-        store_staged(b, tile, top, sums, &c->stores);
-    else
-        store_directly(b, tile, top, 0, sums, SUMS);
+    if (top < uniform(tile.rows))
+        store_sums(b, &b->p->gemm, tile, top, sums, &c->stores);
 }
 
 WM_INLINE void finish_previous_tile(const block *b, consumer *c) {
@@ -101,7 +52,7 @@ WM_INLINE void multiply_step(const block *b, consumer *c, i32 step, i32 pieces, 
     if (is_first || (!is_long && !c->is_ready))
         ring_wait_full(b, r);
 
-    wgmma_start(c->scratch, SUMS, c->a + stage, c->b + stage);
+    wgmma_start(c->scratch, c->a + stage, c->b + stage, false);
     if (is_first) {
         finish_previous_tile(b, c);
     } else if (is_long) {
@@ -110,10 +61,10 @@ WM_INLINE void multiply_step(const block *b, consumer *c, i32 step, i32 pieces, 
     }
     const scales first = read_scales(b, r, 0, step), last = pieces == 2 ? read_scales(b, r, 1, step) : first;
     if (pieces == 2) {
-        wgmma_finish(c->scratch, SUMS);
+        wgmma_finish(c->scratch);
         promote(c->early, c->scratch, &first, step, is_first);
-        wgmma_start(c->scratch, SUMS, c->a + stage + PIECE_DOWN * SCALE_BLOCK / 16,
-                    c->b + stage + PIECE_ACROSS * SCALE_BLOCK / 16);
+        wgmma_start(c->scratch, c->a + stage + PIECE_DOWN * SCALE_BLOCK / 16,
+                    c->b + stage + PIECE_ACROSS * SCALE_BLOCK / 16, false);
         if (stores_early)
             store_piece(b, c, c->turn, 0, c->early);
     }
@@ -122,7 +73,7 @@ WM_INLINE void multiply_step(const block *b, consumer *c, i32 step, i32 pieces, 
         c->is_ready = ring_is_full(b, c->r);
     else if (pieces == 2 && !is_first ? !stores_early : step < b->last)
         ring_wait_full(b, c->r);
-    wgmma_finish(c->scratch, SUMS);
+    wgmma_finish(c->scratch);
     if (SCALE_COLS > 1)
         ring_release(c->releases, r);
     promote(c->late, c->scratch, &last, step, is_first);
@@ -132,26 +83,28 @@ WM_INLINE void multiply_step(const block *b, consumer *c, i32 step, i32 pieces, 
     }
 }
 
-WM_INLINE void multiply_tile(const block *b, consumer *c, i32 pieces) {
-    const bool stores_early = pieces == 2;
-    multiply_step(b, c, b->first, pieces, true, false);
+/* A tile of two pieces has at least two steps. */
+WM_INLINE void multiply_full_tile(const block *b, consumer *c) {
+    enum { PIECES = SHAPE.pieces, STORES_EARLY = PIECES == 2 };
+    multiply_step(b, c, b->first, PIECES, true, false);
     WM_ROLLED
-    for (i32 step = b->first + 1; step <= b->last - stores_early; step++)
-        multiply_step(b, c, step, pieces, false, false);
-    if (stores_early && b->last > b->first)
-        multiply_step(b, c, b->last, pieces, false, true);
-    else if (stores_early)
-        store_piece(b, c, c->turn, 0, c->early);
+    for (i32 step = b->first + 1; step <= b->last - STORES_EARLY; step++)
+        multiply_step(b, c, step, PIECES, false, false);
+    if (STORES_EARLY)
+        multiply_step(b, c, b->last, PIECES, false, true);
 }
 
-/* A consumer with no rows in a tile still keeps step, because the barriers count it. */
-WM_INLINE void sit_out_tile(const block *b, consumer *c) {
-    finish_previous_tile(b, c);
+/* For one piece where there could be two. It does without a first step of its own, because each further copy of a step
+ * or of a store adds a twentieth to the time that the kernel takes to compile. */
+WM_INLINE void multiply_half_tile(const block *b, consumer *c) {
+    WM_UNROLL
+    for (i32 i = 0; i < SUMS; i++)
+        c->late[i] = 0;
+    ring_wait_full(b, c->r);
+    c->is_ready = true;
     WM_ROLLED
-    for (i32 step = b->first; step <= b->last; step++, c->r = ring_next(b, c->r)) {
-        ring_wait_full(b, c->r);
-        ring_release(c->releases, c->r);
-    }
+    for (i32 step = b->first; step <= b->last; step++)
+        multiply_step(b, c, step, 1, false, false);
 }
 
 WM_INLINE void consume(const block *b) {
@@ -163,27 +116,29 @@ WM_INLINE void consume(const block *b) {
 
     for (; may_have_tile(c.turn); c.turn++) {
         const wm_tile tile = queue_get(b, c.turn);
-        if (!uniform(tile.readers))
-            break;
+
         const i32 pieces =
-            uniform(is_in_output(b, tile, slab * SLAB_ROWS, 0) +
+            uniform((is_in_output(b, tile, slab * SLAB_ROWS, 0) || (b->p->keeps_pace && tile.readers)) +
                     (SHAPE.pieces == 2 && is_in_output(b, tile, slab * SLAB_ROWS + PIECE_DOWN, PIECE_ACROSS)));
-        if (SHAPE.pieces == 2 && pieces == 2)
-            multiply_tile(b, &c, 2);
-        else if (pieces)
-            multiply_tile(b, &c, 1);
-        else
-            sit_out_tile(b, &c);
+        if (pieces == SHAPE.pieces) {
+            multiply_full_tile(b, &c);
+        } else {
+            finish_previous_tile(b, &c);
+            if (!uniform(tile.readers))
+                break;
+            if (SHAPE.pieces == 2 && pieces)
+                multiply_half_tile(b, &c);
+            else
+                c.r = ring_skip(b, c.releases, c.r, b->last + 1 - b->first);
+        }
         c.late_piece = SHAPE.pieces == 2 && pieces == 2;
     }
-    if (SPLITS_K) {
+    if constexpr (SPLITS_K) {
         split_put(b, c.late);
         split_finish(b, queue_peek(b, 0));
-        return;
+    } else {
+        WAIT_FOR_TMA_STORES(0); /* Shared memory must outlive the stores that read it. */
     }
-
-    finish_previous_tile(b, &c);
-    WAIT_FOR_TMA_STORES(0); /* Shared memory must outlive the stores that read it. */
 }
 
 #include "sm90/roles.h"

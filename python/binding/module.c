@@ -1,136 +1,135 @@
 /* warpmill._core: the C API with positional arguments. _core.pyi has the signatures. */
-#include "tensors.h"
-
-static PyObject *raise_status(wm_status status) {
-    PyObject *kind = status == WM_INVALID_ARGUMENT ? PyExc_ValueError
-                     : status == WM_UNSUPPORTED    ? PyExc_NotImplementedError
-                     : status == WM_OUT_OF_MEMORY  ? PyExc_MemoryError
-                     : status == WM_IO_ERROR       ? PyExc_OSError
-                                                   : PyExc_RuntimeError;
-    return PyErr_Format(kind, "%s", wm_last_error());
-}
-
-/* Compiling, launching and CPU work can all block, so the GIL is released. */
-#define CALL_OR_RAISE(call)                                                                                            \
-    do {                                                                                                               \
-        PyThreadState *saved = PyEval_SaveThread();                                                                    \
-        const wm_status status = (call);                                                                               \
-        PyEval_RestoreThread(saved);                                                                                   \
-        if (status != WM_OK)                                                                                           \
-            return raise_status(status);                                                                               \
-    } while (0)
-
-static bool has_count(Py_ssize_t count, Py_ssize_t wanted) {
-    if (count != wanted)
-        PyErr_Format(PyExc_TypeError, "%zd arguments were given where %zd are needed", count, wanted);
-    return count == wanted;
-}
-
-/* None reads as 0. */
-static bool read_integer(PyObject *object, const char *name, int64_t *value) {
-    *value = object == Py_None ? 0 : PyLong_AsLongLong(object);
-    if (*value != -1 || !PyErr_Occurred())
-        return true;
-    PyErr_Clear();
-    PyErr_Format(PyExc_TypeError, "%s is %R: it must be an integer of at most 64 bits", name, object);
-    return false;
-}
-
-static bool read_text(PyObject *object, const char *name, const char **text) {
-    *text = NULL;
-    if (object == Py_None)
-        return true;
-    if (PyUnicode_Check(object))
-        return (*text = PyUnicode_AsUTF8AndSize(object, NULL)) != NULL;
-    PyErr_Format(PyExc_TypeError, "%s is %R: it must be a string or None", name, object);
-    return false;
-}
-
-/* A tuple (flags, sm_budget, plan). */
-static bool read_options(PyObject *object, wm_options *options) {
-    int64_t flags = 0;
-    *options = (wm_options)WM_INIT(wm_options);
-    if (!has_count(PyTuple_Size(object), 3) || !read_integer(PyTuple_GetItem(object, 0), "flags", &flags))
-        return false;
-    options->flags = (uint32_t)flags;
-    return read_integer(PyTuple_GetItem(object, 1), "sm_budget", &options->sm_budget) &&
-           read_text(PyTuple_GetItem(object, 2), "plan", &options->plan);
-}
-
-enum { GEMM_ARGUMENTS = 11 };
-
-typedef struct {
-    wm_fp8_gemm_args args;
-    wm_options options;
-    PyObject *a_object;
-} gemm_call;
-
-static bool read_gemm_call(PyObject *const *v, gemm_call *call) {
-    wm_fp8_gemm_args *x = &call->args;
-    PyObject *b_object;
-    int64_t layout = 0;
-    x->struct_size = sizeof *x;
-    if (!read_integer(v[0], "layout", &layout))
-        return false;
-    x->layout = (int32_t)layout;
-    return read_operand(v[1], "a", "a_scale", &x->a, &x->a_scale, &call->a_object) &&
-           read_operand(v[2], "b", "b_scale", &x->b, &x->b_scale, &b_object) && read_tensor(v[3], "d", &x->d) &&
-           read_tensor(v[4], "c", &x->c) && read_tensor(v[5], "bias", &x->bias) &&
-           read_tensor(v[6], "index", &x->index) && read_tensor(v[7], "status", &x->status) &&
-           read_integer(v[8], "b_scale_rows", &x->b_scale_rows) && read_integer(v[9], "expected_m", &x->expected_m) &&
-           read_options(v[10], &call->options);
-}
+#include "calls.h"
 
 static PyObject *fp8_gemm(PyObject *module, PyObject *const *v, Py_ssize_t count) {
     (void)module;
-    gemm_call call;
-    void *stream;
-    if (!has_count(count, GEMM_ARGUMENTS) || !read_gemm_call(v, &call) ||
-        !current_stream(call.a_object, &call.args.a, &stream))
+    wm_fp8_gemm_args x;
+    call c = {&fp8_gemm_operation, &x, .first = &x.a};
+    PyObject *b_object;
+    x.struct_size = sizeof x;
+    if (!has_count(count, 11) || !read_small_integer(v[0], "layout", &x.layout) ||
+        !read_operand(v[1], "a", "a_scale", &x.a, &x.a_scale, &c.first_object) ||
+        !read_operand(v[2], "b", "b_scale", &x.b, &x.b_scale, &b_object) || !read_tensor(v[3], "d", &x.d) ||
+        !read_tensor(v[4], "c", &x.c) || !read_tensor(v[5], "bias", &x.bias) || !read_tensor(v[6], "index", &x.index) ||
+        !read_tensor(v[7], "status", &x.status) || !read_integer(v[8], "b_scale_rows", &x.b_scale_rows) ||
+        !read_integer(v[9], "expected_m", &x.expected_m) || !read_options(v[10], &c.options, &c.inquiry))
         return NULL;
-    CALL_OR_RAISE(wm_fp8_gemm(&call.args, &call.options, stream));
-    Py_RETURN_NONE;
+    return finish_call(&c);
 }
 
-static bool read_inspection(PyObject *const *v, Py_ssize_t count, gemm_call *call, const char **arch) {
-    return has_count(count, GEMM_ARGUMENTS + 1) && read_gemm_call(v, call) &&
-           read_text(v[GEMM_ARGUMENTS], "arch", arch);
+typedef struct {
+    double alpha, beta, slope;
+    int32_t activation, flags;
+} formula;
+
+/* A tuple of those five. */
+static bool read_formula(PyObject *object, formula *f) {
+    return has_count(PyTuple_Size(object), 5) && read_number(PyTuple_GetItem(object, 0), "alpha", &f->alpha) &&
+           read_number(PyTuple_GetItem(object, 1), "beta", &f->beta) &&
+           read_number(PyTuple_GetItem(object, 2), "negative_slope", &f->slope) &&
+           read_small_integer(PyTuple_GetItem(object, 3), "activation", &f->activation) &&
+           read_small_integer(PyTuple_GetItem(object, 4), "flags", &f->flags);
 }
 
-static PyObject *fp8_gemm_plans(PyObject *module, PyObject *const *v, Py_ssize_t count) {
+static PyObject *gemm(PyObject *module, PyObject *const *v, Py_ssize_t count) {
     (void)module;
-    gemm_call call;
-    const char *arch;
-    size_t total = 0;
-    if (!read_inspection(v, count, &call, &arch))
+    formula f;
+    wm_gemm_args x = {sizeof x, .alpha = &f.alpha, .beta = &f.beta};
+    call c = {&gemm_operation, &x, .first = &x.a};
+    PyObject *b_object;
+    if (!has_count(count, 13) || !read_small_integer(v[0], "layout", &x.layout) ||
+        !read_operand(v[1], "a", "a_scale", &x.a, &x.a_scale, &c.first_object) ||
+        !read_operand(v[2], "b", "b_scale", &x.b, &x.b_scale, &b_object) || !read_tensor(v[3], "d", &x.d) ||
+        !read_tensor(v[4], "c", &x.c) || !read_tensor(v[5], "bias", &x.bias) || !read_tensor(v[6], "index", &x.index) ||
+        !read_tensor(v[7], "weight_index", &x.weight_index) || !read_tensor(v[8], "status", &x.status) ||
+        !read_formula(v[9], &f) || !read_small_integer(v[10], "schedule", &x.schedule) ||
+        !read_integer(v[11], "expected_m", &x.expected_m) || !read_options(v[12], &c.options, &c.inquiry))
         return NULL;
-    CALL_OR_RAISE(wm_fp8_gemm_plans(&call.args, &call.options, arch, NULL, 0, &total));
-    wm_plan_info *plans = PyMem_Calloc(total, sizeof *plans);
-    if (!plans)
-        return PyErr_NoMemory();
-    plans->struct_size = sizeof *plans;
-    const wm_status status = wm_fp8_gemm_plans(&call.args, &call.options, arch, plans, total, &total);
-    PyObject *list = status == WM_OK ? PyList_New((Py_ssize_t)total) : raise_status(status);
-    for (size_t i = 0; list && i < total; i++) {
-        const wm_plan_info *p = &plans[i];
-        PyObject *item = Py_BuildValue("sdsNiiii", p->name, p->estimated_us, p->reason, PyBool_FromLong(p->tuned),
-                                       p->blocks, p->threads, p->cluster_blocks, p->shared_bytes);
-        if (!item || PyList_SetItem(list, (Py_ssize_t)i, item) != 0)
-            Py_CLEAR(list);
+    x.slope = f.slope;
+    x.activation = f.activation;
+    x.flags = (uint32_t)f.flags;
+    if (c.inquiry) {
+        x.workspace_bytes = INT64_MAX;
+    } else if (x.layout == WM_DENSE && x.a.device == WM_CUDA) {
+        const wm_status status = wm_gemm_workspace(&x, &c.options, &x.workspace_bytes);
+        if (status != WM_OK)
+            return raise_status(status);
     }
-    PyMem_Free(plans);
-    return list;
+    return finish_call_with_workspace(&c, x.workspace_bytes, &x.workspace);
 }
 
-static PyObject *fp8_gemm_compile(PyObject *module, PyObject *const *v, Py_ssize_t count) {
+/* The arguments that both forms of a grouped GEMM end with: status, formula and options. */
+static bool read_grouped_ending(PyObject *const *v, formula *f, wm_grouped_gemm_args *x, call *c) {
+    if (!read_tensor(v[0], "status", &x->status) || !read_formula(v[1], f) ||
+        !read_options(v[2], &c->options, &c->inquiry))
+        return false;
+    x->alpha = &f->alpha;
+    x->beta = &f->beta;
+    x->slope = f->slope;
+    x->activation = f->activation;
+    x->flags = (uint32_t)f->flags;
+    return true;
+}
+
+static PyObject *grouped_gemm(PyObject *module, PyObject *const *v, Py_ssize_t count) {
     (void)module;
-    gemm_call call;
-    const char *arch;
-    wm_kernel_info info = WM_INIT(wm_kernel_info);
-    if (!read_inspection(v, count, &call, &arch))
+    formula f;
+    wm_grouped_gemm_args x = WM_INIT(wm_grouped_gemm_args);
+    call c = {.operation = &grouped_gemm_operation, .args = &x};
+    PyObject *result = NULL;
+    if (has_count(count, 7) && (x.count = PyList_Size(v[0])) >= 0 && read_tensors(v[0], "a", x.count, &x.a) &&
+        read_tensors(v[1], "b", x.count, &x.b) && read_tensors(v[2], "c", x.count, &x.c) &&
+        read_tensors(v[3], "d", x.count, &x.d) && read_grouped_ending(v + 4, &f, &x, &c)) {
+        c.first = x.a;
+        c.first_object = x.count ? PyList_GetItem(v[0], 0) : NULL;
+        x.workspace_bytes = x.count * (int64_t)sizeof(wm_gemm_problem);
+        result = finish_call_with_workspace(&c, x.workspace_bytes, &x.workspace);
+    }
+    const wm_tensor *lists[] = {x.a, x.b, x.c, x.d};
+    for (int i = 0; i < 4; i++)
+        PyMem_Free((void *)lists[i]);
+    return result;
+}
+
+static PyObject *grouped_gemm_table(PyObject *module, PyObject *const *v, Py_ssize_t count) {
+    (void)module;
+    formula f;
+    wm_grouped_gemm_args x = WM_INIT(wm_grouped_gemm_args);
+    call c = {&grouped_gemm_operation, &x, .first = &x.table};
+    long long sizes[3];
+    if (!has_count(count, 6) || !read_tensor(c.first_object = v[0], "table", &x.table) ||
+        !PyArg_ParseTuple(v[1], "iiii", &x.a_type, &x.b_type, &x.c_type, &x.d_type) ||
+        !PyArg_ParseTuple(v[2], "LLL;expected_size must be three integers", &sizes[0], &sizes[1], &sizes[2]) ||
+        !read_grouped_ending(v + 3, &f, &x, &c))
         return NULL;
-    CALL_OR_RAISE(wm_fp8_gemm_compile(&call.args, &call.options, arch, &info));
-    return Py_BuildValue("sNLs", info.key, PyBool_FromLong(info.was_cached), (long long)info.cubin_bytes, info.log);
+    x.expected_m = sizes[0];
+    x.expected_n = sizes[1];
+    x.expected_k = sizes[2];
+    return finish_call(&c);
+}
+
+static PyObject *prenorm_gemm(PyObject *module, PyObject *const *v, Py_ssize_t count) {
+    (void)module;
+    wm_prenorm_gemm_args x = WM_INIT(wm_prenorm_gemm_args);
+    call c = {&prenorm_gemm_operation, &x, .first = &x.a};
+    if (!has_count(count, 5) || !read_tensor(c.first_object = v[0], "a", &x.a) || !read_tensor(v[1], "b", &x.b) ||
+        !read_tensor(v[2], "d", &x.d) || !read_tensor(v[3], "squares", &x.squares) ||
+        !read_options(v[4], &c.options, &c.inquiry))
+        return NULL;
+    return finish_call(&c);
+}
+
+static PyObject *pad_offsets(PyObject *module, PyObject *const *v, Py_ssize_t count) {
+    (void)module;
+    wm_pad_offsets_args x = WM_INIT(wm_pad_offsets_args);
+    void *stream;
+    if (!has_count(count, 5) || !read_tensor(v[0], "offsets", &x.offsets) ||
+        !read_small_integer(v[1], "multiple", &x.multiple) || !read_tensor(v[2], "padded_offsets", &x.padded_offsets) ||
+        !read_tensor(v[3], "row_map", &x.row_map) || !read_tensor(v[4], "status", &x.status) ||
+        !current_stream(v[0], &x.offsets, &stream))
+        return NULL;
+    CALL_OR_RAISE(wm_pad_offsets(&x, NULL, stream));
+    Py_RETURN_NONE;
 }
 
 static PyObject *quantize(PyObject *module, PyObject *const *v, Py_ssize_t count) {
@@ -142,7 +141,7 @@ static PyObject *quantize(PyObject *module, PyObject *const *v, Py_ssize_t count
     if (!has_count(count, 6) || !read_tensor(v[0], "x", &x.x) ||
         !read_operand(v[1], "data", "scale", &x.data, &x.scale, &data_object) ||
         !read_integer(v[2], "block[0]", &x.block_rows) || !read_integer(v[3], "block[1]", &x.block_cols) ||
-        !read_options(v[5], &options) || !current_stream(v[0], &x.x, &stream))
+        !read_options(v[5], &options, NULL) || !current_stream(v[0], &x.x, &stream))
         return NULL;
     x.flags = v[4] == Py_True ? WM_POWER_OF_TWO_SCALES : 0;
     CALL_OR_RAISE(wm_quantize(&x, &options, stream));
@@ -166,8 +165,9 @@ static PyObject *version(PyObject *module, PyObject *const *v, Py_ssize_t count)
 }
 
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL}
-static PyMethodDef methods[] = {METHOD(fp8_gemm),     METHOD(fp8_gemm_plans), METHOD(fp8_gemm_compile),
-                                METHOD(quantize),     METHOD(convert_scales), METHOD(version),
+static PyMethodDef methods[] = {METHOD(fp8_gemm),           METHOD(gemm),           METHOD(grouped_gemm),
+                                METHOD(grouped_gemm_table), METHOD(prenorm_gemm),   METHOD(pad_offsets),
+                                METHOD(quantize),           METHOD(convert_scales), METHOD(version),
                                 {NULL, NULL, 0, NULL}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "warpmill._core", .m_methods = methods};

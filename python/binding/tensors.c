@@ -50,9 +50,9 @@ static int32_t type_of(DLDataType dtype) {
     static const DLDataType TYPES[] = {
         [WM_E4M3] = {kDLFloat8_e4m3fn, 8, 1}, [WM_E5M2] = {kDLFloat8_e5m2, 8, 1}, [WM_BF16] = {kDLBfloat, 16, 1},
         [WM_FP16] = {kDLFloat, 16, 1},        [WM_FP32] = {kDLFloat, 32, 1},      [WM_INT32] = {kDLInt, 32, 1},
-        [WM_INT64] = {kDLInt, 64, 1},
+        [WM_INT64] = {kDLInt, 64, 1},         [WM_FP64] = {kDLFloat, 64, 1},      [WM_INT8] = {kDLInt, 8, 1},
     };
-    for (int32_t type = WM_E4M3; type <= WM_INT64; type++)
+    for (int32_t type = WM_E4M3; type <= WM_INT8; type++)
         if (dtype.code == TYPES[type].code && dtype.bits == TYPES[type].bits && dtype.lanes == 1)
             return type;
     return WM_NONE;
@@ -114,4 +114,41 @@ bool current_stream(PyObject *object, const wm_tensor *tensor, void **stream) {
         *stream = PyLong_AsVoidPtr(handle);
     Py_XDECREF(handle);
     return !PyErr_Occurred();
+}
+
+PyObject *new_workspace(PyObject *like, int64_t bytes, void **data) {
+    PyObject *module = PyImport_ImportModule("warpmill._attributes");
+    PyObject *owner = module ? PyObject_CallMethod(module, "new_workspace", "OL", like, (long long)bytes) : NULL;
+    Py_XDECREF(module);
+    wm_tensor tensor;
+    if (owner && read_tensor(owner, "workspace", &tensor)) {
+        *data = tensor.data;
+        return owner;
+    }
+    Py_XDECREF(owner);
+    return NULL;
+}
+
+bool read_tensors(PyObject *object, const char *name, Py_ssize_t count, const wm_tensor **tensors) {
+    *tensors = NULL;
+    if (object == Py_None)
+        return true;
+    if (!PyList_Check(object) || PyList_Size(object) != count) {
+        PyErr_Format(PyExc_ValueError, "%s is not a list of %zd matrices: it must have one for each problem", name,
+                     count);
+        return false;
+    }
+    wm_tensor *items = PyMem_Calloc((size_t)count + 1, sizeof *items);
+    if (!(*tensors = items)) {
+        PyErr_NoMemory();
+        return false;
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        char item_name[32];
+        PyOS_snprintf(item_name, sizeof item_name, "%s[%zd]", name, i);
+        PyObject *item = PyList_GetItem(object, i);
+        if (!item || !read_tensor(item, item_name, &items[i]))
+            return false;
+    }
+    return true;
 }

@@ -15,3 +15,9 @@ bool read_operand(PyObject *object, const char *name, const char *scale_name, wm
 
 /* The framework's current stream on the tensor's device. `object` is what `tensor` was read from. */
 bool current_stream(PyObject *object, const wm_tensor *tensor, void **stream);
+
+/* A new tensor of that many bytes, on the same device as `like`. `data` gets its address. */
+PyObject *new_workspace(PyObject *like, int64_t bytes, void **data);
+
+/* A list of `count` tensors, in an array that the caller frees with PyMem_Free. None gives NULL. */
+bool read_tensors(PyObject *object, const char *name, Py_ssize_t count, const wm_tensor **tensors);

@@ -1,15 +1,21 @@
 """Tensor-core matrix kernels for mixture-of-experts models. Importing it loads neither torch nor CUDA."""
 
 from warpmill import _core, deep_gemm, flashinfer
-from warpmill._gemm import Kernel, Plan, fp8_gemm, fp8_gemm_compile, fp8_gemm_plans
+from warpmill._fp8_gemm import fp8_gemm
+from warpmill._gemm import gemm
+from warpmill._grouped import grouped_gemm, grouped_gemm_table
+from warpmill._inspect import Kernel, Plan, plans, precompile
+from warpmill._prenorm import prenorm_gemm
 from warpmill._scales import column_major_scales, pack_ue8m0, quantize, unpack_ue8m0
-from warpmill._types import BAD_COUNT, BAD_ID, BAD_OFFSET, BAD_SCALE
+from warpmill._segments import k_grouped_gemm, pad_offsets, segment_gemm
+from warpmill._types import BAD_COUNT, BAD_ID, BAD_OFFSET, BAD_PROBLEM, BAD_SCALE
 
 __version__ = _core.version()
 __all__ = [
     "BAD_COUNT",
     "BAD_ID",
     "BAD_OFFSET",
+    "BAD_PROBLEM",
     "BAD_SCALE",
     "Kernel",
     "Plan",
@@ -17,9 +23,16 @@ __all__ = [
     "deep_gemm",
     "flashinfer",
     "fp8_gemm",
-    "fp8_gemm_compile",
-    "fp8_gemm_plans",
+    "gemm",
+    "grouped_gemm",
+    "grouped_gemm_table",
+    "k_grouped_gemm",
     "pack_ue8m0",
+    "pad_offsets",
+    "plans",
+    "precompile",
+    "prenorm_gemm",
     "quantize",
+    "segment_gemm",
     "unpack_ue8m0",
 ]

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from warpmill._types import Operand, Options
+from warpmill._types import Formula, Operand, Options
 
 def fp8_gemm(
     layout: int,
@@ -16,8 +16,45 @@ def fp8_gemm(
     options: Options,
     /,
 ) -> None: ...
-def fp8_gemm_plans(*call_then_arch: object) -> list[tuple[str, float, str, bool, int, int, int, int]]: ...
-def fp8_gemm_compile(*call_then_arch: object) -> tuple[str, bool, int, str]: ...
+def gemm(
+    layout: int,
+    a: Operand | Tensor,
+    b: Operand | Tensor,
+    d: Tensor,
+    c: Tensor | None,
+    bias: Tensor | None,
+    index: Tensor | None,
+    weight_index: Tensor | None,
+    status: Tensor | None,
+    formula: Formula,
+    schedule: int,
+    expected_m: int | None,
+    options: Options,
+    /,
+) -> None: ...
+def grouped_gemm(
+    a: list[Tensor],
+    b: list[Tensor],
+    c: list[Tensor] | None,
+    d: list[Tensor],
+    status: Tensor | None,
+    formula: Formula,
+    options: Options,
+    /,
+) -> None: ...
+def grouped_gemm_table(
+    table: Tensor,
+    types: tuple[int, ...],
+    expected_size: tuple[int, ...],
+    status: Tensor | None,
+    formula: tuple[float, ...],
+    options: Options,
+    /,
+) -> None: ...
+def prenorm_gemm(a: Tensor, b: Tensor, d: Tensor, squares: Tensor, options: Options, /) -> None: ...
+def pad_offsets(
+    offsets: Tensor, multiple: int, padded: Tensor, row_map: Tensor | None, status: Tensor | None, /
+) -> None: ...
 def quantize(
     x: Tensor, out: Operand, block_rows: int, block_cols: int, power_of_two: bool, options: Options, /
 ) -> None: ...

@@ -1,180 +1,109 @@
-"""FP8 block-scaled GEMM: dense, and grouped in three layouts."""
+"""Dense and batched GEMM."""
 
 from __future__ import annotations
 
-import inspect
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 from warpmill import _core
 from warpmill._attributes import require_tensor
-from warpmill._scales import aligned_operand, quantize
+from warpmill._settings import (
+    Settings,
+    choice_of,
+    data_of,
+    formula_of,
+    given_output,
+    options_of,
+    result_type,
+)
 from warpmill._types import (
-    BATCH_INVARIANT,
-    CONSTANT_WEIGHTS,
-    CONTIGUOUS,
     DENSE,
-    MASKED,
-    NO_PDL,
-    OFFSETS,
-    SCALE_BLOCK,
     Operand,
-    Options,
-    Recipe,
 )
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     import torch
     from torch import Tensor
+    from typing_extensions import Unpack
 
-# Every block of the GEMM quantises its rows of a for itself, so with more rows one pass beforehand is faster.
-_MOST_ROWS_TO_QUANTIZE_INSIDE = 16
-
-
-class Plan(NamedTuple):
-    """One way to run a call on a GPU. Pass `name` as `plan=` to force it."""
-
-    name: str
-    estimated_us: float
-    reason: str
-    tuned: bool
-    blocks: int
-    threads: int
-    cluster_blocks: int
-    shared_bytes: int
+_SCHEDULES = (None, "data_parallel", "split_k", "stream_k")
 
 
-class Kernel(NamedTuple):
-    """A compiled kernel in the disk cache. `log` is the compiler's report."""
-
-    key: str
-    was_cached: bool
-    cubin_bytes: int
-    log: str
-
-
-def b_scale_rows(recipe: Recipe | None) -> int:
-    """The rows of b that share a scale, or 0 to take that from the scales' shape."""
-    if recipe is None:
-        return 0
-    if not isinstance(recipe, (tuple, list)) or len(recipe) != 3:
-        raise ValueError(f"recipe is {recipe!r}: it must be three integers")
-    if recipe[0] != 1 or recipe[1] not in (1, SCALE_BLOCK) or recipe[2] != SCALE_BLOCK:
-        raise NotImplementedError(f"recipe is {recipe!r}: it must be (1, 128, 128) or (1, 1, 128)")
-    return recipe[1]
-
-
-def _options(
-    plan: str | None, sm_budget: int | None, pdl: bool, constant_weights: bool, batch_invariant: bool
-) -> Options:
-    flags = (
-        (0 if pdl else NO_PDL)
-        | (CONSTANT_WEIGHTS if constant_weights else 0)
-        | (BATCH_INVARIANT if batch_invariant else 0)
-    )
-    return flags, sm_budget, plan
-
-
-def _data(operand: Operand | Tensor) -> Tensor:
-    return operand[0] if isinstance(operand, (tuple, list)) else operand
-
-
-def _output(a: Operand | Tensor, b: Operand, out: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
+def _batch_shape(a: Tensor, b: Tensor) -> Sequence[int]:
     import torch
 
-    if out is not None:
-        if out_dtype is not None and out_dtype != require_tensor(out, "out").dtype:
-            raise ValueError(f"out_dtype is {out_dtype}: it must be left out or be that of out, {out.dtype}")
-        return out
     try:
-        data = _data(a)
-        shape = [*data.shape]
-        shape[-1] = _data(b).shape[-2]
-    except (AttributeError, IndexError):
-        return torch.empty(0)  # The operands are not matrices, and the library will say which.
-    return data.new_empty(shape, dtype=out_dtype or torch.bfloat16)
+        return tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))  # type: ignore[no-untyped-call, unused-ignore]
+    except RuntimeError:
+        raise ValueError(f"a has shape {list(a.shape)} and b {list(b.shape)}: their batches must broadcast") from None
 
 
-def _quantized_if_large(a: Tensor, layout: int, expected_m: int | None, options: Options) -> Operand | Tensor:
-    import torch
+def _as_one_batch(tensor: Tensor, name: str, batch: Sequence[int], matrix_rank: int = 2) -> Tensor:
+    """With several batch dimensions made into one. That copies a tensor which is broadcast along only some of them."""
+    lead, rest = require_tensor(tensor, name).shape[:-matrix_rank], tensor.shape[-matrix_rank:]
+    if lead.numel() == 1:
+        return tensor.view(rest)
+    try:
+        return tensor.expand(*batch, *rest).flatten(0, len(batch) - 1)
+    except RuntimeError:
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}: it must broadcast to a batch of {list(batch)}"
+        ) from None
 
-    if require_tensor(a, "a").dtype != torch.bfloat16 or a.dim() != (3 if layout == MASKED else 2) or options[2]:
-        return a  # The library refuses it, or the caller has chosen a kernel.
-    rows = expected_m if layout == MASKED and expected_m else a.shape[-2]
-    fits_tensor_cores = a.is_contiguous() and a.shape[-1] % 16 == 0 and a.data_ptr() % 16 == 0
-    if a.is_cuda and rows <= _MOST_ROWS_TO_QUANTIZE_INSIDE and fits_tensor_cores:
-        return a
-    return quantize(a, out=aligned_operand(a), sm_budget=options[1], pdl=not options[0] & NO_PDL)
+
+def _operand_as_one_batch(operand: Operand | Tensor, name: str, batch: Sequence[int]) -> Operand | Tensor:
+    if not isinstance(operand, (tuple, list)):
+        return _as_one_batch(operand, name, batch)
+    return _as_one_batch(operand[0], name, batch), _as_one_batch(operand[1], f"{name}_scale", batch)
 
 
-def fp8_gemm(
+def _output_as_one_batch(out: Tensor, batch: Sequence[int]) -> Tensor:
+    if require_tensor(out, "out").shape[:-2] != batch:
+        raise ValueError(f"out has shape {list(out.shape)}: it must start with the batch, {list(batch)}")
+    size = out.shape[:-2].numel()
+    try:
+        return out.view(*(size,) * (size != 1), *out.shape[-2:])
+    except RuntimeError:
+        raise NotImplementedError(f"out has strides {list(out.stride())}: its batch must have one stride") from None
+
+
+def gemm(
     a: Operand | Tensor,
-    b: Operand,
+    b: Operand | Tensor,
     *,
-    ids: Tensor | None = None,
-    offsets: Tensor | None = None,
-    counts: Tensor | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-    c: Tensor | None = None,
-    bias: Tensor | None = None,
-    recipe: Recipe | None = None,
-    expected_m: int | None = None,
-    status: Tensor | None = None,
-    plan: str | None = None,
-    sm_budget: int | None = None,
-    pdl: bool = True,
-    constant_weights: bool = False,
-    batch_invariant: bool = False,
+    tf32: bool = False,
+    schedule: str | None = None,
+    **settings: Unpack[Settings],
 ) -> Tensor:
-    """`a @ b.mT + bias + c` for block-scaled FP8 operands, each a `(data, scale)` pair. `a` may also be plain BF16.
+    """`activation(alpha * a @ b + bias + beta * c)`. Strides give the layouts, and batch dimensions broadcast.
 
-    At most one of these groups the rows of `a`, and then `b` is [G, N, K]:
-
-    - `ids` [M]: each row's group, or -1 for padding;
-    - `offsets` [G + 1]: group g owns rows `offsets[g]:offsets[g + 1]`;
-    - `counts` [G]: `a` is [G, M, K], and the first `counts[g]` rows of group g are valid.
-
-    Only valid rows of `out` are written. The others are left as they were, or uninitialised in a new tensor.
-    docs/api.md describes the rest.
+    FP32 is exact unless `tf32` is set. An FP8 operand may be a `(data, scale)` pair. `schedule` forces "data_parallel",
+    "split_k" or "stream_k". docs/gemm.md describes the rest.
     """
-    layout, index = _layout(ids, offsets, counts)
-    options = _options(plan, sm_budget, pdl, constant_weights, batch_invariant)
-    if out is None or out_dtype is not None:
-        out = _output(a, b, out, out_dtype)
-    if not isinstance(a, (tuple, list)):
-        a = _quantized_if_large(a, layout, expected_m, options)
-    _core.fp8_gemm(layout, a, b, out, c, bias, index, status, b_scale_rows(recipe), expected_m, options)
+    left, right = data_of(a, "a"), data_of(b, "b")
+    rank = max(left.dim(), right.dim())
+    batch = _batch_shape(left, right) if rank > 2 else ()
+    if out is None:
+        out = left.new_empty((*batch, *left.shape[-2:-1], *right.shape[-1:]), dtype=result_type(left, out_dtype))
+    d = given_output(out, out_dtype)
+    if rank > 3:
+        a, b, d = (
+            _operand_as_one_batch(a, "a", batch),
+            _operand_as_one_batch(b, "b", batch),
+            _output_as_one_batch(d, batch),
+        )
+        c = None if c is None else _as_one_batch(c, "c", batch)
+        bias = None if bias is None else _as_one_batch(bias, "bias", batch, matrix_rank=1)
+    formula = formula_of(alpha, beta, activation, negative_slope, tf32)
+    forced = choice_of("schedule", schedule, _SCHEDULES)
+    _core.gemm(DENSE, a, b, d, c, bias, None, None, None, formula, forced, None, options_of(**settings))
     return out
-
-
-def _layout(ids: Tensor | None, offsets: Tensor | None, counts: Tensor | None) -> tuple[int, Tensor | None]:
-    if offsets is None and counts is None:
-        return (DENSE if ids is None else CONTIGUOUS), ids
-    if ids is None and (offsets is None or counts is None):
-        return (MASKED, counts) if offsets is None else (OFFSETS, offsets)
-    raise ValueError("more than one of ids, offsets and counts is given: a call has one layout")
-
-
-def _inspection(a: Operand | Tensor, b: Operand, arch: str | None, arguments: dict[str, Any]) -> tuple[object, ...]:
-    """What the extension takes, from the keyword arguments of fp8_gemm."""
-    call = inspect.signature(fp8_gemm).bind(a, b, **arguments)
-    call.apply_defaults()
-    x = SimpleNamespace(**call.arguments)
-    layout, index = _layout(x.ids, x.offsets, x.counts)
-    options = _options(x.plan, x.sm_budget, x.pdl, x.constant_weights, x.batch_invariant)
-    tensors = a, b, _output(a, b, x.out, x.out_dtype), x.c, x.bias, index, x.status
-    return layout, *tensors, b_scale_rows(x.recipe), x.expected_m, options, arch
-
-
-def fp8_gemm_plans(a: Operand | Tensor, b: Operand, *, arch: str | None = None, **arguments: Any) -> list[Plan]:
-    """The plans for `fp8_gemm(a, b, **arguments)`: first the one it would run, then the others by estimate.
-
-    With `arch`, such as "sm_90a", no GPU is needed.
-    """
-    return [Plan(*fields) for fields in _core.fp8_gemm_plans(*_inspection(a, b, arch, arguments))]
-
-
-def fp8_gemm_compile(a: Operand | Tensor, b: Operand, *, arch: str | None = None, **arguments: Any) -> Kernel:
-    """Puts the kernel for `fp8_gemm(a, b, **arguments)` in the disk cache. With `arch`, no GPU is needed."""
-    return Kernel(*_core.fp8_gemm_compile(*_inspection(a, b, arch, arguments)))

@@ -63,7 +63,7 @@ def quantize(
         out = x.new_empty(x.shape, dtype=dtype or torch.float8_e4m3fn), scale
     elif dtype is not None and dtype != require_tensor(out[0], "data").dtype:
         raise ValueError(f"dtype is {dtype}: it must be left out or be that of out, {out[0].dtype}")
-    _core.quantize(x, out, block[0], block[1], bool(power_of_two), (0 if pdl else NO_PDL, sm_budget, None))
+    _core.quantize(x, out, block[0], block[1], bool(power_of_two), (0 if pdl else NO_PDL, sm_budget, None, None))
     return out
 
 

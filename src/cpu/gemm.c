@@ -1,5 +1,5 @@
-/* FP8 GEMM on the CPU. Threads share tiles by the GPU's scheduler; each widens one step of a tile to FP32, in cache,
- * and multiplies it in loops that the compiler vectorises. A row's bits depend on nothing but that row. */
+/* GEMM on the CPU. Threads share tiles by the GPU's scheduler; each widens one step of a tile to FP32 or FP64, in
+ * cache, and multiplies it in loops that the compiler vectorises. A row's bits depend on nothing but that row. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,7 +10,7 @@
 
 enum { TILE_M = 128, TILE_N = 64, BAND = 4 };
 
-/* Products of FP8 values are exact in FP32, so every clone gives the same bits. A sanitizer cannot resolve clones. */
+/* The compiler may fuse nothing, so every clone gives the same bits. A sanitizer cannot resolve clones. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__)
 #define VECTORISED __attribute__((target_clones("avx512f", "fma", "default")))
 #else
@@ -19,7 +19,17 @@ enum { TILE_M = 128, TILE_N = 64, BAND = 4 };
 
 typedef struct {
     _Alignas(64) float b[SCALE_BLOCK][TILE_N];
-    float sums[TILE_M][TILE_N], b_scales[TILE_N], a[SCALE_BLOCK];
+    float sums[TILE_M][TILE_N], squares[TILE_M], b_scales[TILE_N], a[SCALE_BLOCK];
+} narrow_workspace;
+
+typedef struct {
+    _Alignas(64) double b[SCALE_BLOCK][TILE_N];
+    double sums[TILE_M][TILE_N], a[SCALE_BLOCK];
+} wide_workspace;
+
+typedef union {
+    narrow_workspace narrow;
+    wide_workspace wide;
 } workspace;
 
 typedef struct {
@@ -28,7 +38,7 @@ typedef struct {
     workspace *workspaces;
 } job;
 
-VECTORISED static void multiply_row(const workspace *w, int depth, float a_scale, float *restrict sums) {
+VECTORISED static void multiply_row(const narrow_workspace *w, int depth, float a_scale, float *restrict sums) {
     float part[TILE_N] = {0};
     for (int k = 0; k < depth; k++)
         for (int n = 0; n < TILE_N; n++)
@@ -37,70 +47,106 @@ VECTORISED static void multiply_row(const workspace *w, int depth, float a_scale
         sums[n] = fmaf(part[n], a_scale * w->b_scales[n], sums[n]);
 }
 
-static void widen_b(const job *j, wm_tile tile, int first_k, int depth, workspace *w) {
-    const wm_gemm_params *p = &j->p;
-    for (int n = 0; n < TILE_N; n++) {
-        const int col =
-            wm_min(tile.col + n, p->schedule.n - 1); /* Spare columns repeat the last, and are not stored. */
-        const u8 *codes = (const u8 *)p->b.data + wm_offset(&p->b, tile.group, col, first_k);
+VECTORISED static void multiply_wide_row(const wide_workspace *w, int depth, double *restrict sums) {
+    for (int k = 0; k < depth; k++)
+        for (int n = 0; n < TILE_N; n++)
+            sums[n] += w->a[k] * w->b[k][n];
+}
+
+/* Reads `depth` values of a row into every `pitch`th place of `to`. */
+static void widen(const wm_view *view, const float *fp8_values, i64 offset, int depth, float *to, ptrdiff_t pitch) {
+    if (wm_is_fp8(view->type)) {
         for (int k = 0; k < depth; k++)
-            w->b[k][n] = j->b_values[codes[k * p->b.col_stride]];
-        w->b_scales[n] = wm_get_scale(&p->b_scale, tile.group, col >> p->b_scale_shift, first_k / SCALE_BLOCK);
+            to[k * pitch] = fp8_values[((const u8 *)view->data)[offset + k * view->col_stride]];
+    } else {
+        for (int k = 0; k < depth; k++)
+            to[k * pitch] = wm_load(view->data, offset + k * view->col_stride, view->type);
     }
 }
 
-/* Returns the row's scale. */
-static float widen_a(const job *j, int group, int row, int first_k, int depth, float *values) {
-    const wm_gemm_params *p = &j->p;
-    const float scale = wm_a_scale(p, group, row, first_k);
-    if (p->a.type == TYPE_BF16) {
-        for (int k = 0; k < depth; k++)
-            values[k] = wm_a_value(p, group, row, first_k + k, scale);
-    } else {
-        const u8 *codes = (const u8 *)p->a.data + wm_offset(&p->a, group, row, first_k);
-        for (int k = 0; k < depth; k++)
-            values[k] = j->a_values[codes[k * p->a.col_stride]];
+/* Spare columns repeat the last, and are not stored. */
+static int column_of(const wm_gemm_params *p, wm_tile tile, int n) { return wm_min(tile.col + n, p->schedule.n - 1); }
+
+static void multiply_step(const job *j, const wm_gemm_params *p, wm_tile tile, int first_k, int depth,
+                          narrow_workspace *w) {
+    for (int n = 0; n < TILE_N; n++) {
+        const int col = column_of(p, tile, n);
+        widen(&p->b, j->b_values, wm_offset(&p->b, tile.group, col, first_k), depth, &w->b[0][n], TILE_N);
+        w->b_scales[n] = wm_b_scale(p, tile.group, col, first_k);
     }
-    return scale;
+    for (int m = 0; m < tile.rows; m++) {
+        const float scale = wm_a_scale(p, tile.group, tile.row + m, first_k);
+        if (wm_quantizes_a(p)) {
+            for (int k = 0; k < depth; k++)
+                w->a[k] = wm_a_value(p, tile.group, tile.row + m, first_k + k, scale);
+        } else {
+            widen(&p->a, j->a_values, wm_offset(&p->a, tile.group, tile.row + m, first_k), depth, w->a, 1);
+        }
+        multiply_row(w, depth, scale, w->sums[m]);
+        float squares = 0;
+        for (int k = 0; p->squares.type && k < depth; k++)
+            squares += w->a[k] * w->a[k];
+        w->squares[m] += squares;
+    }
+}
+
+static void multiply_wide_step(const wm_gemm_params *p, wm_tile tile, int first_k, int depth, wide_workspace *w) {
+    for (int n = 0; n < TILE_N; n++)
+        for (int k = 0; k < depth; k++)
+            w->b[k][n] = wm_get_wide(&p->b, tile.group, column_of(p, tile, n), first_k + k);
+    for (int m = 0; m < tile.rows; m++) {
+        for (int k = 0; k < depth; k++)
+            w->a[k] = wm_get_wide(&p->a, tile.group, tile.row + m, first_k + k);
+        multiply_wide_row(w, depth, w->sums[m]);
+    }
 }
 
 static void compute_tile(const job *j, wm_tile tile, workspace *w) {
-    const wm_gemm_params *p = &j->p;
-    memset(w->sums, 0, tile.rows * sizeof w->sums[0]);
-    for (int k = 0; k < p->k; k += SCALE_BLOCK) {
-        const int depth = wm_min(SCALE_BLOCK, p->k - k);
-        widen_b(j, tile, k, depth, w);
-        for (int m = 0; m < tile.rows; m++)
-            multiply_row(w, depth, widen_a(j, tile.group, tile.row + m, k, depth, w->a), w->sums[m]);
+    const wm_gemm_params p = wm_params_of_tile(&j->p, j->p.tiling.layout, tile);
+    const bool is_wide = wm_sums_in_fp64(p.a.type);
+    const int end = tile.first_k + tile.depth;
+    if (is_wide) {
+        memset(w->wide.sums, 0, tile.rows * sizeof w->wide.sums[0]);
+    } else {
+        memset(w->narrow.sums, 0, tile.rows * sizeof w->narrow.sums[0]);
+        memset(w->narrow.squares, 0, sizeof w->narrow.squares);
     }
-    for (int m = 0; m < tile.rows; m++)
-        for (int n = 0; n < wm_min(TILE_N, p->schedule.n - tile.col); n++)
-            wm_finish(p, tile.group, tile.row + m, tile.col + n, w->sums[m][n]);
-}
-
-static wm_tiling tiling_of(const wm_gemm_params *p) {
-    return (wm_tiling){p->layout, TILE_M, TILE_N, p->index_is_64_bit, PAIR_NONE};
+    for (int k = tile.first_k; k < end; k += SCALE_BLOCK) {
+        if (is_wide)
+            multiply_wide_step(&p, tile, k, wm_min(SCALE_BLOCK, end - k), &w->wide);
+        else
+            multiply_step(j, &p, tile, k, wm_min(SCALE_BLOCK, end - k), &w->narrow);
+    }
+    for (int m = 0; m < tile.rows; m++) {
+        for (int n = 0; n < wm_min(TILE_N, p.schedule.n - tile.col); n++)
+            wm_finish(&p, tile.group, tile.row + m, tile.col + n, is_wide ? w->wide.sums[m][n] : w->narrow.sums[m][n]);
+        if (p.squares.type && tile.col == 0)
+            wm_set(&p.squares, tile.group, tile.row + m, 0, w->narrow.squares[m]);
+    }
 }
 
 static void work(void *context, int worker, int workers) {
     (void)workers;
     const job *j = context;
-    const wm_tiling tiling = tiling_of(&j->p);
     wm_walk walk = wm_start_walk(&j->p.schedule, worker, 0);
-    for (wm_tile tile; wm_next_tile(&j->p.schedule, tiling, &walk, &tile);)
+    for (wm_tile tile; wm_next_tile(&j->p.schedule, j->p.tiling, &walk, &tile);)
         compute_tile(j, tile, &j->workspaces[worker]);
 }
 
 wm_status wm_cpu_gemm(const wm_gemm_params *params, int thread_budget) {
     job j = {.p = *params};
     wm_schedule *s = &j.p.schedule;
+    const i32 layout = params->tiling.layout;
+    j.p.tiling.tile_m = TILE_M;
+    j.p.tiling.tile_n = TILE_N;
     /* Widening an element of b costs about as much as multiplying it by 16 rows. */
-    const double rows = (double)s->m * (params->layout == LAYOUT_MASKED ? s->groups : 1) + 16.0 * s->groups;
-    s->workers = wm_workers_for(rows * s->n * params->k, thread_budget);
+    const double groups = wm_groups_k(layout) || layout == LAYOUT_K_SHARES ? 1 : s->groups;
+    const double rows = s->m * (wm_stacks_outputs(layout) ? groups : 1) + 16 * groups;
+    s->workers = wm_workers_for(rows * s->n * s->k, thread_budget);
     s->band = BAND;
-    if (params->layout == LAYOUT_DENSE)
-        wm_cut_dense(s, tiling_of(params), 1);
-    for (u32 code = 0; code < 256; code++) {
+    if (wm_is_dense(layout))
+        wm_cut_dense(s, j.p.tiling, 1);
+    for (u32 code = 0; wm_is_fp8(params->b.type) && code < 256; code++) {
         j.a_values[code] = wm_from_fp8(code, params->a.type);
         j.b_values[code] = wm_from_fp8(code, params->b.type);
     }

@@ -109,25 +109,25 @@ void wm_driver_leave(bool switched) {
         wm_cuda.cuCtxPopCurrent(&context);
 }
 
-static wm_status set_up_kernel(int index, CUlibrary library, int shared_bytes, int registers, CUkernel *kernel) {
+static wm_status set_up_kernel(int index, CUlibrary library, wm_kernel_needs needs, CUkernel *kernel) {
     CUdevice device;
     int actual_registers;
     WM_TRY(WM_CUDA_CALL(cuDeviceGet, &device, index));
     WM_TRY(WM_CUDA_CALL(cuLibraryGetKernel, kernel, library, "warpmill_kernel"));
     WM_TRY(WM_CUDA_CALL(cuKernelGetAttribute, &actual_registers, CU_FUNC_ATTRIBUTE_NUM_REGS, *kernel, device));
-    if (actual_registers < registers)
+    if (actual_registers < needs.registers)
         return WM_FAIL(WM_COMPILE_FAILED, "the compiler gave a kernel %d registers where it must start with %d",
-                       actual_registers, registers);
-    if (!shared_bytes)
+                       actual_registers, needs.registers);
+    if (needs.shared_bytes)
+        WM_TRY(WM_CUDA_CALL(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, needs.shared_bytes,
+                            *kernel, device));
+    if (!needs.gives_up_l1)
         return WM_OK;
-    WM_TRY(WM_CUDA_CALL(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes, *kernel,
-                        device));
-    /* Two kernels can only share an SM if neither needs its memory divided anew. */
     return WM_CUDA_CALL(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
                         CU_SHAREDMEM_CARVEOUT_MAX_SHARED, *kernel, device);
 }
 
-wm_status wm_driver_load(int index, const void *cubin, int shared_bytes, int registers, wm_kernel **kernel) {
+wm_status wm_driver_load(int index, const void *cubin, wm_kernel_needs needs, wm_kernel **kernel) {
     /* Loading may allocate, which a graph capture in progress would otherwise count as an error. */
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     WM_TRY(WM_CUDA_CALL(cuThreadExchangeStreamCaptureMode, &mode));
@@ -135,7 +135,7 @@ wm_status wm_driver_load(int index, const void *cubin, int shared_bytes, int reg
     CUkernel loaded = NULL;
     wm_status status = WM_CUDA_CALL(cuLibraryLoadData, &library, cubin, NULL, NULL, 0, NULL, NULL, 0);
     if (status == WM_OK)
-        status = set_up_kernel(index, library, shared_bytes, registers, &loaded);
+        status = set_up_kernel(index, library, needs, &loaded);
     if (status != WM_OK && library)
         wm_cuda.cuLibraryUnload(library);
     wm_cuda.cuThreadExchangeStreamCaptureMode(&mode);
@@ -156,9 +156,12 @@ wm_status wm_driver_map(const wm_view *view, wm_map_shape shape, wm_tensor_map *
                                        : box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
                                        : box_bytes == 64  ? CU_TENSOR_MAP_SWIZZLE_64B
                                                           : CU_TENSOR_MAP_SWIZZLE_32B;
-    return WM_CUDA_CALL(cuTensorMapEncodeTiled, (CUtensorMap *)map,
-                        bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, view->data,
-                        sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+    /* As TFLOAT32, TMA rounds what it loads. wgmma would only cut the low bits off. */
+    const CUtensorMapDataType type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                     : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                  : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+    return WM_CUDA_CALL(cuTensorMapEncodeTiled, (CUtensorMap *)map, type, 3, view->data, sizes, strides, box, steps,
+                        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                         shape.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }

@@ -18,15 +18,19 @@ void wm_driver_leave(bool switched);
 /* A loaded kernel. It serves every context of its device, and stays loaded since captured graphs may refer to it. */
 typedef struct wm_kernel wm_kernel;
 
-/* Refuses a kernel that starts with fewer than `registers`: one that hands registers on would wait for ever. */
-wm_status wm_driver_load(int index, const void *cubin, int shared_bytes, int registers, wm_kernel **kernel);
+typedef struct {
+    int shared_bytes; /* the most that it will be launched with */
+    int registers;    /* It is refused if it starts with fewer: one that hands registers on would wait for ever. */
+    bool gives_up_l1; /* Two kernels can only share an SM if neither needs its memory divided anew. */
+} wm_kernel_needs;
+
+wm_status wm_driver_load(int index, const void *cubin, wm_kernel_needs needs, wm_kernel **kernel);
 
 /* Maps a view of `groups` x `rows` x `cols` for TMA. Rows of 32, 64 or 128 bytes in a box are swizzled if asked. */
 typedef struct {
     int32_t groups, rows, cols, box_rows, box_cols;
     bool swizzles;
     bool reads_ahead; /* a miss fetches 256 bytes into L2, not 128 */
-
 } wm_map_shape;
 
 wm_status wm_driver_map(const wm_view *view, wm_map_shape shape, wm_tensor_map *map);

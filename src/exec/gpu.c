@@ -27,7 +27,8 @@ typedef struct {
 typedef struct {
     plan_key key;
     wm_plan plan;
-    wm_kernel *kernel; /* NULL in an unused entry */
+    wm_kernel *kernel; /* NULL until the plan has run */
+    bool is_used;
 } cached_plan;
 
 struct wm_gpu {
@@ -80,15 +81,14 @@ const wm_target *wm_gpu_target(const wm_gpu *gpu) { return &gpu->target; }
 
 static wm_status build_and_load(const wm_gpu *gpu, const wm_spec *spec, wm_kernel **kernel) {
     const wm_device *device = &gpu->target.device;
-    int shared_bytes = 0, registers = 0;
-    if (spec->kernel == KERNEL_TALL || spec->kernel == KERNEL_SKINNY) {
+    wm_kernel_needs needs = {.shared_bytes = spec->kernel == KERNEL_SHRINK ? device->shared_bytes : 0};
+    if (wm_is_sm90(spec->kernel)) {
         const wm_sm90_shape shape = wm_sm90_shape_of(*spec);
-        shared_bytes = device->shared_bytes;
-        registers = shape.consumer_registers ? shape.entry_registers : 0;
+        needs = (wm_kernel_needs){device->shared_bytes, shape.consumer_registers ? shape.entry_registers : 0, true};
     }
     wm_built_kernel built;
     WM_TRY(wm_jit_build(spec, device->arch, wm_driver_version(), &built));
-    const wm_status status = wm_driver_load(gpu->index, built.binary.cubin, shared_bytes, registers, kernel);
+    const wm_status status = wm_driver_load(gpu->index, built.binary.cubin, needs, kernel);
     free(built.binary.storage);
     return status;
 }
@@ -119,34 +119,46 @@ wm_status wm_target_plan(const wm_target *target, const wm_problem *problem, con
     if (forced->kernel != CHOOSE)
         return wm_plan_config(problem, &target->device, forced, plan);
     const wm_config *tuned = wm_find_tuned_plan(&target->tuning, problem, &target->device);
-    *is_tuned =
-        tuned && tuned->kernel != KERNEL_GENERAL && wm_plan_config(problem, &target->device, tuned, plan) == WM_OK;
+    *is_tuned = tuned && tuned->kernel != KERNEL_GENERAL && !problem->schedule &&
+                wm_plan_config(problem, &target->device, tuned, plan) == WM_OK;
     if (!*is_tuned)
         *plan = wm_best_plan(problem, &target->device);
     return WM_OK;
+}
+
+static cached_plan *find_plan(cached_plan *set, const plan_key *key) {
+    for (int i = 0; i < PLAN_WAYS; i++)
+        if (set[i].is_used && memcmp(&set[i].key, key, sizeof *key) == 0)
+            return &set[i];
+    return NULL;
 }
 
 wm_status wm_gpu_plan(wm_gpu *gpu, const wm_problem *problem, const wm_config *forced, wm_plan *plan,
                       wm_kernel **kernel) {
     const plan_key key = {*problem, *forced};
     cached_plan *set = gpu->plans[wm_quick_hash(&key, sizeof key) % PLAN_SETS];
-    *kernel = NULL;
     pthread_mutex_lock(&gpu->lock);
-    for (int i = 0; i < PLAN_WAYS && !*kernel; i++)
-        if (memcmp(&set[i].key, &key, sizeof key) == 0) {
-            *plan = set[i].plan;
-            *kernel = set[i].kernel;
-        }
+    cached_plan *entry = find_plan(set, &key);
+    wm_kernel *loaded = entry ? entry->kernel : NULL;
+    if (entry)
+        *plan = entry->plan;
     pthread_mutex_unlock(&gpu->lock);
-    if (*kernel)
+    if (kernel)
+        *kernel = loaded;
+    if (entry && (loaded || !kernel))
         return WM_OK;
 
     bool is_tuned;
-    WM_TRY(wm_target_plan(&gpu->target, problem, forced, plan, &is_tuned));
-    WM_TRY(wm_gpu_kernel(gpu, &plan->spec, kernel));
+    if (!entry)
+        WM_TRY(wm_target_plan(&gpu->target, problem, forced, plan, &is_tuned));
+    if (kernel)
+        WM_TRY(wm_gpu_kernel(gpu, &plan->spec, kernel));
     pthread_mutex_lock(&gpu->lock);
-    memmove(set + 1, set, (PLAN_WAYS - 1) * sizeof *set);
-    set[0] = (cached_plan){key, *plan, *kernel};
+    if (!(entry = find_plan(set, &key))) {
+        memmove(set + 1, set, (PLAN_WAYS - 1) * sizeof *set);
+        entry = set;
+    }
+    *entry = (cached_plan){key, *plan, kernel ? *kernel : NULL, true};
     pthread_mutex_unlock(&gpu->lock);
     return WM_OK;
 }

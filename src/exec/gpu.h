@@ -24,6 +24,7 @@ wm_status wm_gpu_kernel(wm_gpu *gpu, const wm_spec *spec, wm_kernel **kernel);
 wm_status wm_target_plan(const wm_target *target, const wm_problem *problem, const wm_config *forced, wm_plan *plan,
                          bool *is_tuned);
 
-/* wm_target_plan and wm_gpu_kernel behind a cache. A hit allocates nothing and formats nothing. */
+/* wm_target_plan and wm_gpu_kernel behind a cache. A hit allocates nothing and formats nothing.
+ * `kernel` may be NULL, and then nothing is compiled. */
 wm_status wm_gpu_plan(wm_gpu *gpu, const wm_problem *problem, const wm_config *forced, wm_plan *plan,
                       wm_kernel **kernel);

@@ -1,84 +1,71 @@
 #include "exec/launch.h"
 
+#include <string.h>
+
 #include "base/error.h"
+#include "exec/bind.h"
 #include "exec/gpu.h"
-#include "shared/elements.h"
-#include "shared/sm90_shape.h"
+
+#include "shared/padding.h"
 
 static bool uses_pdl(const wm_queue *queue, const wm_gpu *gpu) {
     return queue->uses_pdl && wm_gpu_target(gpu)->device.arch >= 90;
 }
 
-static wm_status map_operand(const wm_view *view, wm_map_shape shape, wm_tensor_map *map, wm_tensor_map *end_map) {
-    WM_TRY(wm_driver_map(view, shape, map));
-    shape.box_rows = shape.rows % shape.box_rows;
-    return end_map && shape.box_rows ? wm_driver_map(view, shape, end_map) : WM_OK;
-}
-
-static wm_status bind_sm90(const wm_problem *problem, const wm_plan *plan, wm_sm90_params *p) {
-    const wm_config *c = &plan->config;
-    const wm_sm90_shape shape = wm_sm90_shape_of(plan->spec);
-
-    const i32 m = problem->m, row_groups = problem->layout == LAYOUT_MASKED ? problem->groups : 1;
-    p->stages = c->stages;
-    p->data_at = wm_sm90_data_at(&shape, c->stages);
-    p->box_rows = wm_min(c->box, m);
-    p->split = c->split;
-    p->prefetch_steps = problem->constant_weights ? wm_min(c->prefetch, c->stages) : c->prefetch;
-    p->loads_early = problem->constant_weights;
-
-    p->evict = c->evict;
-
-    const wm_map_shape a_shape = {row_groups, m, problem->k, p->box_rows, SCALE_BLOCK, true, c->ahead};
-    const wm_map_shape b_shape = {problem->groups, problem->n, problem->k, c->tile_n >> (c->pair == PAIR_DOWN),
-                                  SCALE_BLOCK,     true,       c->ahead};
-    if (problem->a_type != TYPE_BF16)
-        WM_TRY(
-            map_operand(&p->gemm.a, a_shape, &p->a_map, wm_boxes_are_aligned(problem->layout) ? &p->a_end_map : NULL));
-    WM_TRY(map_operand(&p->gemm.b, b_shape, &p->b_map, &p->b_end_map));
-    if (!plan->spec.staging)
-        return WM_OK;
-    return wm_driver_map(
-        &p->gemm.d, (wm_map_shape){row_groups, m, problem->n, 16, shape.chunk_cols, shape.chunk_cols % 32 == 0, false},
-        &p->d_map);
+/* For kernels whose blocks stride over `pieces` of work. */
+static wm_launch striding_launch(const wm_queue *queue, const wm_gpu *gpu, i64 pieces, i32 threads) {
+    const bool has_budget = queue->sm_budget && queue->sm_budget < wm_gpu_target(gpu)->device.sms;
+    const i32 limit = has_budget ? queue->sm_budget : INT32_MAX;
+    return (wm_launch){pieces < limit ? (i32)pieces : limit, 1, threads, 0, uses_pdl(queue, gpu)};
 }
 
 static wm_status launch_gemm_in_context(wm_gpu *gpu, const wm_queue *queue, const wm_problem *problem,
-                                        const wm_config *forced, const wm_gemm_params *params) {
+                                        const wm_config *forced, const wm_gemm_params *params, i64 workspace_bytes) {
     wm_plan plan;
-    wm_kernel *kernel;
+    wm_kernel *kernel, *adder = NULL;
     WM_TRY(wm_gpu_plan(gpu, problem, forced, &plan, &kernel));
+    if (plan.workspace_bytes > workspace_bytes)
+        return WM_INVALID("workspace_bytes is %lld: this call needs %lld", workspace_bytes, plan.workspace_bytes);
+    /* Both kernels are loaded before either runs, so that a failure leaves d as it was. */
+    if (plan.streamers) {
+        const wm_spec spec = wm_add_parts_spec(problem, &plan);
+        WM_TRY(wm_gpu_kernel(gpu, &spec, &adder));
+    }
     wm_sm90_params bound = {.gemm = *params};
-    wm_plan_schedule(&plan, problem->layout, &bound.gemm.schedule);
+    bound.gemm.tiling = wm_plan_schedule(problem, &plan, &bound.gemm.schedule);
+    bound.gemm.split = wm_max(1, plan.config.split);
+
+    const bool is_sm90 = wm_is_sm90(plan.spec.kernel);
     const wm_launch launch = {plan.workers * plan.cluster_blocks, plan.cluster_blocks, plan.threads, plan.shared_bytes,
                               uses_pdl(queue, gpu)};
-    if (plan.spec.kernel == KERNEL_GENERAL)
-        return wm_driver_launch(kernel, &launch, &bound.gemm, queue->stream);
-    WM_TRY(bind_sm90(problem, &plan, &bound));
-    return wm_driver_launch(kernel, &launch, &bound, queue->stream);
+    if (is_sm90)
+        WM_TRY(wm_bind_sm90(problem, &plan, &bound));
+    WM_TRY(wm_driver_launch(kernel, &launch, is_sm90 ? (void *)&bound : &bound.gemm, queue->stream));
+    if (!adder)
+        return WM_OK;
+    const i64 pieces = (i64)plan.streamed_tiles * plan.cluster_blocks * wm_blocks_to_add_tile(bound.gemm.tiling);
+    const wm_launch adding = striding_launch(queue, gpu, pieces, ADD_PARTS_THREADS);
+    return wm_driver_launch(adder, &adding, &bound.gemm, queue->stream);
 }
 
 wm_status wm_launch_gemm(const wm_queue *queue, const wm_problem *problem, const wm_config *forced,
-                         const wm_gemm_params *params) {
+                         const wm_gemm_params *params, i64 workspace_bytes) {
     wm_gpu *gpu;
     bool switched;
     WM_TRY(wm_gpu_get(queue->device_index, &gpu));
     WM_TRY(wm_driver_enter(queue->device_index, &switched));
-    const wm_status status = launch_gemm_in_context(gpu, queue, problem, forced, params);
+    const wm_status status = launch_gemm_in_context(gpu, queue, problem, forced, params, workspace_bytes);
     wm_driver_leave(switched);
     return status;
 }
 
-/* For kernels whose blocks stride over `pieces` of work. */
 static wm_status launch_plain(const wm_queue *queue, const wm_spec *spec, i64 pieces, void *params) {
     wm_gpu *gpu;
     wm_kernel *kernel;
     bool switched;
     WM_TRY(wm_gpu_get(queue->device_index, &gpu));
     WM_TRY(wm_driver_enter(queue->device_index, &switched));
-    const bool has_budget = queue->sm_budget && queue->sm_budget < wm_gpu_target(gpu)->device.sms;
-    const i32 limit = has_budget ? queue->sm_budget : INT32_MAX;
-    const wm_launch launch = {pieces < limit ? (i32)pieces : limit, 1, PLAIN_THREADS, 0, uses_pdl(queue, gpu)};
+    const wm_launch launch = striding_launch(queue, gpu, pieces, PLAIN_THREADS);
     wm_status status = wm_gpu_kernel(gpu, spec, &kernel);
     if (status == WM_OK)
         status = wm_driver_launch(kernel, &launch, params, queue->stream);
@@ -108,4 +95,21 @@ wm_status wm_launch_convert_scales(const wm_queue *queue, wm_convert_params *par
     const wm_spec spec = {.kernel = KERNEL_CONVERT_SCALES};
     return launch_plain(
         queue, &spec, ((i64)params->groups * params->rows * params->cols + PLAIN_THREADS - 1) / PLAIN_THREADS, params);
+}
+
+wm_status wm_launch_pad_offsets(const wm_queue *queue, wm_pad_params *params) {
+    const wm_spec spec = {.kernel = KERNEL_PAD_OFFSETS};
+    const i32 warps = 1 + (params->row_map.type ? wm_ceil_div(params->schedule.m, wm_rows_a_warp_maps(params)) : 0);
+    return launch_plain(queue, &spec, wm_ceil_div(warps, PLAIN_THREADS / 32), params);
+}
+
+wm_status wm_launch_upload(const wm_queue *queue, i64 *to, const i64 *words, i64 count) {
+    const wm_spec spec = {.kernel = KERNEL_UPLOAD};
+    for (i64 done = 0; done < count; done += UPLOAD_WORDS) {
+        wm_upload_params piece = {.count = count - done < UPLOAD_WORDS ? count - done : UPLOAD_WORDS};
+        piece.to = to + done;
+        memcpy(piece.words, words + done, (size_t)piece.count * sizeof *words);
+        WM_TRY(launch_plain(queue, &spec, 1, &piece));
+    }
+    return WM_OK;
 }

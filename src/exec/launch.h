@@ -3,6 +3,7 @@
 #include "plan/config.h"
 #include "plan/problem.h"
 #include "shared/params.h"
+#include "shared/spec.h"
 
 typedef struct {
     int device_index;
@@ -11,7 +12,10 @@ typedef struct {
     i32 sm_budget; /* 0 for all */
 } wm_queue;
 
+/* Refuses a plan that needs more than `workspace_bytes`. */
 wm_status wm_launch_gemm(const wm_queue *queue, const wm_problem *problem, const wm_config *forced,
-                         const wm_gemm_params *params);
+                         const wm_gemm_params *params, i64 workspace_bytes);
+wm_status wm_launch_pad_offsets(const wm_queue *queue, wm_pad_params *params);
+wm_status wm_launch_upload(const wm_queue *queue, i64 *to, const i64 *words, i64 count);
 wm_status wm_launch_quantize(const wm_queue *queue, wm_quantize_params *params);
 wm_status wm_launch_convert_scales(const wm_queue *queue, wm_convert_params *params);

@@ -2,35 +2,50 @@
 
 #include "shared/sm90_shape.h"
 
-const char *wm_kernel_name(i32 kernel) {
+static const char *file_of(const wm_spec *spec) {
     static const char *const FILES[] = {
         [KERNEL_GENERAL] = "general/gemm.cu",
         [KERNEL_TALL] = "sm90/tall.cu",
         [KERNEL_SKINNY] = "sm90/skinny.cu",
+        [KERNEL_BROAD] = "sm90/broad.cu",
+        [KERNEL_SHRINK] = "sm80/shrink.cu",
+        [KERNEL_EXPAND] = "sm80/expand.cu",
+        [KERNEL_ADD_PARTS] = "general/add_parts.cu",
+        [KERNEL_PAD_OFFSETS] = "general/pad_offsets.cu",
+        [KERNEL_UPLOAD] = "general/upload.cu",
         [KERNEL_QUANTIZE] = "general/quantize.cu",
         [KERNEL_CONVERT_SCALES] = "general/convert_scales.cu",
     };
-    return FILES[kernel];
+    return spec->kernel == KERNEL_BROAD && spec->layout == LAYOUT_K_SHARES ? "sm90/prenorm.cu"
+                                                                           : FILES[(u32)spec->kernel];
 }
 
-/* A BF16 operand has become E4M3 by the time it is multiplied. */
-static const char *ptx_type(i32 type) { return type == TYPE_E5M2 ? "e5m2" : "e4m3"; }
+static const char *ptx_type(const wm_spec *spec, i32 type) {
+    static const char *const NAMES[] = {
+        [TYPE_E4M3] = "e4m3", [TYPE_E5M2] = "e5m2", [TYPE_BF16] = "bf16", [TYPE_FP16] = "f16", [TYPE_TF32] = "tf32"};
+    /* By the time that it is multiplied, a BF16 operand has become E4M3 beside FP8, and TF32 beside TF32. */
+    return NAMES[type != TYPE_BF16 ? type : wm_is_fp8(spec->b_type) ? TYPE_E4M3 : spec->b_type];
+}
 
+/* kernels/ptx/wgmma.h says what these are. */
 static void write_wgmma(const wm_spec *spec, wm_text *source) {
-    const int width = wm_sm90_shape_of(*spec).wgmma_n, sums = width / 2;
+    enum { INPUTS = 9 };
+    const int width = wm_sm90_shape_of(*spec).wgmma_n, sums = width / 2, bytes = wm_type_bytes(spec->b_type);
     const bool is_swapped = spec->kernel == KERNEL_SKINNY;
-    wm_append(source,
-              "WM_INLINE void wgmma(float *d, u64 a, u64 b, i32 add) {\n"
-              "    asm volatile(\"{.reg .pred p; setp.ne.b32 p, %%%d, 0; \"\n"
-              "        \"wgmma.mma_async.sync.aligned.m64n%dk32.f32.%s.%s {",
-              sums + 2, width, ptx_type(is_swapped ? spec->b_type : spec->a_type),
-              ptx_type(is_swapped ? spec->a_type : spec->b_type));
+    wm_append(source, "#define WGMMA_SUMS(d)");
+    for (int i = 0; i < sums; i++)
+        wm_append(source, "%s \"+f\"(d[%d])", i ? "," : "", i);
+    for (int i = 0; i < INPUTS; i++)
+        wm_append(source, "\n#define WGMMA_INPUT_%d \"%%%d\"", i, sums + i);
+    wm_append(source, "\n#define WGMMA(a, b, add) \"wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s {", width,
+              32 / bytes, ptx_type(spec, is_swapped ? spec->b_type : spec->a_type),
+              ptx_type(spec, is_swapped ? spec->a_type : spec->b_type));
     for (int i = 0; i < sums; i++)
         wm_append(source, "%s%%%d", i ? ", " : "", i);
-    wm_append(source, "}, %%%d, %%%d, p, 1, 1;}\"\n        : ", sums, sums + 1);
-    for (int i = 0; i < sums; i++)
-        wm_append(source, "%s\"+f\"(d[%d])", i ? ", " : "", i);
-    wm_append(source, "\n        : \"l\"(a), \"l\"(b), \"r\"(add));\n}\n");
+    wm_append(source, "}, \" a \", \" b \", \" add \", 1, 1");
+    if (bytes == 2)
+        wm_append(source, ", %d, %d", spec->a_transposed, spec->b_transposed);
+    wm_append(source, ";\"\n");
 }
 
 void wm_write_source(const wm_spec *spec, wm_text *source) {
@@ -39,7 +54,9 @@ void wm_write_source(const wm_spec *spec, wm_text *source) {
     WM_SPEC_FIELDS(WRITE_FIELD)
 #undef WRITE_FIELD
     wm_append(source, "};\n");
-    if (spec->kernel == KERNEL_TALL || spec->kernel == KERNEL_SKINNY)
+    if (wm_is_sm90(spec->kernel))
         write_wgmma(spec, source);
-    wm_append(source, "#include \"%s\"\n", wm_kernel_name(spec->kernel));
+    if (spec->kernel == KERNEL_GENERAL)
+        wm_append(source, "#define WM_SUM_TYPE %s\n", wm_sums_in_fp64(spec->a_type) ? "double" : "float");
+    wm_append(source, "#include \"%s\"\n", file_of(spec));
 }

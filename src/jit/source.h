@@ -9,6 +9,4 @@ extern const char *const wm_kernel_file_names[];
 extern const char *const wm_kernel_file_texts[];
 extern const char wm_kernel_files_digest[];
 
-const char *wm_kernel_name(i32 kernel);
-
 void wm_write_source(const wm_spec *spec, wm_text *source);

@@ -13,16 +13,32 @@ SAME(TYPE_FP16, WM_FP16);
 SAME(TYPE_FP32, WM_FP32);
 SAME(TYPE_INT32, WM_INT32);
 SAME(TYPE_INT64, WM_INT64);
+SAME(TYPE_FP64, WM_FP64);
+SAME(TYPE_INT8, WM_INT8);
 SAME(LAYOUT_DENSE, WM_DENSE);
 SAME(LAYOUT_CONTIGUOUS, WM_CONTIGUOUS);
 SAME(LAYOUT_OFFSETS, WM_OFFSETS);
 SAME(LAYOUT_MASKED, WM_MASKED);
+SAME(LAYOUT_LENGTHS, WM_LENGTHS);
+SAME(LAYOUT_K_OFFSETS, WM_K_OFFSETS);
+SAME(LAYOUT_K_LENGTHS, WM_K_LENGTHS);
+SAME(LAYOUT_K_PACKED, WM_K_PACKED);
+SAME(ACT_NONE, WM_IDENTITY);
+SAME(ACT_RELU, WM_RELU);
+SAME(ACT_LEAKY_RELU, WM_LEAKY_RELU);
+SAME(ACT_GELU, WM_GELU);
+SAME(ACT_SILU, WM_SILU);
+SAME(ACT_SIGMOID, WM_SIGMOID);
+SAME(ACT_TANH, WM_TANH);
+SAME(ACT_HARDSWISH, WM_HARDSWISH);
+SAME(BAD_PROBLEM, WM_BAD_PROBLEM);
 SAME(BAD_ID, WM_BAD_ID);
 SAME(BAD_OFFSET, WM_BAD_OFFSET);
 SAME(BAD_COUNT, WM_BAD_COUNT);
 SAME(BAD_SCALE, WM_BAD_SCALE);
 
-static const char *const TYPE_NAMES[] = {"left out", "E4M3", "E5M2", "BF16", "FP16", "FP32", "INT32", "INT64"};
+static const char *const TYPE_NAMES[] = {"left out", "E4M3",  "E5M2",  "BF16", "FP16",
+                                         "FP32",     "INT32", "INT64", "FP64", "INT8"};
 
 /* Far beyond any memory, and small enough that no offset in bytes overflows. */
 static const int64_t LARGEST_SPAN = (int64_t)1 << 56;
@@ -51,13 +67,22 @@ void wm_write_struct(void *theirs, uint32_t their_bytes, const void *ours, size_
     memcpy(theirs, &their_bytes, sizeof their_bytes);
 }
 
+wm_status wm_check_flags(const char *owner, uint64_t flags, uint64_t known) {
+    if (flags & ~known)
+        return WM_FAIL(WM_UNSUPPORTED, "%s.flags is 0x%" PRIx64 ": it has a bit that this version does not know here",
+                       owner, flags);
+    return WM_OK;
+}
+
+wm_status wm_check_hint(const char *name, int64_t value) {
+    return value < 0 ? WM_INVALID("%s is %" PRId64 ": it must be positive, or 0 if unknown", name, value) : WM_OK;
+}
+
 wm_status wm_read_options(const wm_options *theirs, wm_options *options) {
     *options = (wm_options)WM_INIT(wm_options);
     if (theirs)
         WM_TRY(wm_read_struct("options", theirs, WM_SIZE_THROUGH(wm_options, plan), options, sizeof *options));
-    if (options->flags & ~(uint32_t)(WM_NO_PDL | WM_CONSTANT_WEIGHTS | WM_BATCH_INVARIANT))
-        return WM_FAIL(WM_UNSUPPORTED, "options.flags is 0x%x: it has a bit that this version does not know",
-                       options->flags);
+    WM_TRY(wm_check_flags("options", options->flags, WM_NO_PDL | WM_CONSTANT_WEIGHTS | WM_BATCH_INVARIANT));
     if (options->sm_budget < 0)
         return WM_INVALID("sm_budget is %" PRId64 ": it must be positive, or 0 for all", options->sm_budget);
     if (options->sm_budget > INT32_MAX)
@@ -75,7 +100,7 @@ wm_list_text wm_list(const int64_t *values, int count) {
     return list;
 }
 
-static wm_status refuse_type(const wm_argument *a) {
+wm_status wm_refuse_type(const wm_argument *a) {
     char allowed[96] = "", actual[32];
     size_t length = 0;
     for (unsigned type = 1; type < WM_COUNT(TYPE_NAMES); type++)
@@ -93,13 +118,6 @@ static wm_status refuse_type(const wm_argument *a) {
     return WM_INVALID("%s %s: it must be %s", a->name, actual, length ? allowed : "left out of this call");
 }
 
-static bool is_empty(const wm_tensor *t) {
-    for (int i = 0; i < t->rank; i++)
-        if (t->shape[i] == 0)
-            return true;
-    return t->type == WM_NONE;
-}
-
 static wm_status check_extent(const char *name, const wm_tensor *t) {
     if (t->rank < 0 || t->rank > WM_MAX_RANK)
         return WM_INVALID("%s has rank %d: it must be from 0 to %d", name, t->rank, WM_MAX_RANK);
@@ -108,10 +126,10 @@ static wm_status check_extent(const char *name, const wm_tensor *t) {
         int64_t reach = 0;
         if (t->shape[i] < 0)
             return WM_INVALID("%s has shape %s: sizes may not be negative", name, wm_list(t->shape, t->rank).text);
-        if (t->shape[i] > WM_LARGEST_DIMENSION || __builtin_mul_overflow(elements, t->shape[i], &elements) ||
+        if (t->shape[i] > LARGEST_DIMENSION || __builtin_mul_overflow(elements, t->shape[i], &elements) ||
             elements > LARGEST_SPAN)
             return WM_FAIL(WM_UNSUPPORTED, "%s has shape %s: no size may pass %d, nor their product 2^56", name,
-                           wm_list(t->shape, t->rank).text, WM_LARGEST_DIMENSION);
+                           wm_list(t->shape, t->rank).text, LARGEST_DIMENSION);
         if (t->shape[i] > 1 && (t->strides[i] < 0 || __builtin_mul_overflow(t->shape[i] - 1, t->strides[i], &reach) ||
                                 reach > LARGEST_SPAN || (span += reach) > LARGEST_SPAN))
             return WM_INVALID("%s has strides %s: they may not be negative, or span more than 2^56 elements", name,
@@ -135,7 +153,7 @@ wm_status wm_check_tensors(const wm_argument *arguments, size_t count) {
     for (const wm_argument *a = arguments; a < arguments + count; a++) {
         const wm_tensor *t = a->tensor;
         if ((uint32_t)t->type >= WM_COUNT(TYPE_NAMES) || !(a->types & WM_TYPE_BIT(t->type)))
-            return refuse_type(a);
+            return wm_refuse_type(a);
         if (t->type == WM_NONE)
             continue;
         if (t->device != WM_CPU && t->device != WM_CUDA)
@@ -148,83 +166,31 @@ wm_status wm_check_tensors(const wm_argument *arguments, size_t count) {
     return WM_OK;
 }
 
-/* The bytes that a tensor covers, leaving out dimensions whose stride is a multiple of `pitch`, if that is not 0. */
-static int64_t span_bytes(const wm_tensor *t, int64_t pitch) {
-    const int64_t bytes = wm_type_bytes(t->type);
-    int64_t span = bytes;
-    for (int i = 0; i < t->rank; i++)
-        if (t->shape[i] > 1 && (!pitch || t->strides[i] * bytes % pitch))
-            span += (t->shape[i] - 1) * t->strides[i] * bytes;
-    return span;
-}
-
-/* False only if each dimension steps over everything that the ones with smaller strides cover. */
-static bool may_overlap_itself(const wm_tensor *t) {
-    for (int i = 0; i < t->rank; i++) {
-        if (t->shape[i] < 2)
-            continue;
-        int64_t inner = 1;
-        for (int j = 0; j < t->rank; j++)
-            if (j != i && t->shape[j] > 1 && t->strides[j] <= t->strides[i])
-                inner += (t->shape[j] - 1) * t->strides[j];
-        if (t->strides[i] < inner)
-            return true;
-    }
-    return false;
-}
-
-static bool may_overlap(const wm_tensor *output, const wm_tensor *other) {
-    const int64_t distance = (int64_t)((uintptr_t)other->data - (uintptr_t)output->data);
-    if (distance >= span_bytes(output, 0) || distance <= -span_bytes(other, 0))
-        return false;
-    /* They may still be different columns of one buffer. */
-    for (int i = 0; i < output->rank; i++) {
-        if (output->shape[i] < 2)
-            continue;
-        const int64_t pitch = output->strides[i] * wm_type_bytes(output->type),
-                      start = (distance % pitch + pitch) % pitch;
-        if (start >= span_bytes(output, pitch) && start + span_bytes(other, pitch) <= pitch)
-            return false;
-    }
-    return true;
-}
-
-static bool is_same_view(const wm_tensor *a, const wm_tensor *b) {
-    bool same = a->data == b->data && a->type == b->type && a->rank == b->rank;
-    for (int i = 0; same && i < a->rank; i++)
-        same = a->shape[i] == b->shape[i] && (a->shape[i] == 1 || a->strides[i] == b->strides[i]);
-    return same;
-}
-
-wm_status wm_check_memory(const wm_argument *arguments, size_t count, const wm_tensor *alias) {
-    const wm_argument *end = arguments + count;
-    for (const wm_argument *a = arguments; a < end; a++)
-        if (!a->tensor->data && !is_empty(a->tensor))
-            return WM_INVALID("%s has a NULL address and shape %s: only an empty tensor may have no data", a->name,
-                              wm_list(a->tensor->shape, a->tensor->rank).text);
-    for (const wm_argument *a = arguments; a < end; a++) {
-        const wm_tensor *t = a->tensor;
-        if (!a->is_output || is_empty(t))
-            continue;
-        if (may_overlap_itself(t))
-            return WM_INVALID("%s has shape %s and strides %s: an output may not overlap itself", a->name,
-                              wm_list(t->shape, t->rank).text, wm_list(t->strides, t->rank).text);
-        for (const wm_argument *b = arguments; b < end; b++)
-            if (b != a && !is_empty(b->tensor) && may_overlap(t, b->tensor) &&
-                !(b->tensor == alias && is_same_view(t, alias)))
-                return WM_INVALID("%s at %p overlaps %s at %p: an output may not overlap another tensor%s", a->name,
-                                  t->data, b->name, b->tensor->data,
-                                  b->tensor == alias ? " unless they are the same view" : "");
-    }
-    return WM_OK;
-}
-
 wm_status wm_check_shape(const char *name, const wm_tensor *tensor, int rank, const int64_t *shape, const char *rule) {
     if (tensor->type == WM_NONE ||
         (tensor->rank == rank && !memcmp(tensor->shape, shape, (size_t)rank * sizeof *shape)))
         return WM_OK;
     return WM_INVALID("%s has shape %s: it must be %s, which is %s", name, wm_list(tensor->shape, tensor->rank).text,
                       rule, wm_list(shape, rank).text);
+}
+
+wm_status wm_check_matrix(const char *name, const wm_tensor *t, bool is_grouped, const int64_t shape[3],
+                          const char *const rules[2]) {
+    return wm_check_shape(name, t, 2 + is_grouped, shape + !is_grouped, rules[is_grouped]);
+}
+
+wm_status wm_check_rank(const char *name, const wm_tensor *tensor, int rank, const char *rule) {
+    if (tensor->rank == rank)
+        return WM_OK;
+    return WM_INVALID("%s has shape %s: it must be %s", name, wm_list(tensor->shape, tensor->rank).text, rule);
+}
+
+wm_status wm_read_index_stride(const char *name, const wm_tensor *tensor, i32 *stride) {
+    const int64_t wide = tensor->type && tensor->shape[0] > 1 ? tensor->strides[0] : 0;
+    *stride = (i32)wide;
+    if (wide > INT32_MAX)
+        return WM_FAIL(WM_UNSUPPORTED, "%s has stride %" PRId64 ": it must be below 2^31", name, wide);
+    return WM_OK;
 }
 
 wm_status wm_check_status_word(const wm_tensor *status) {
@@ -250,6 +216,14 @@ wm_view wm_view_of(const wm_tensor *tensor) {
     return (wm_view){tensor->data, strides[0], strides[1], strides[2], tensor->type, is_vector};
 }
 
-wm_queue wm_queue_of(const wm_tensor *tensor, const wm_options *options, void *stream) {
-    return (wm_queue){tensor->device_index, stream, !(options->flags & WM_NO_PDL), (i32)options->sm_budget};
+wm_view wm_transposed(wm_view view, i32 cols) {
+    view = (wm_view){view.data, view.group_stride, view.col_stride, view.row_stride, view.type, false};
+    wm_view if_adjacent = view;
+    if_adjacent.col_stride = cols > 1 ? view.col_stride : 1;
+    view.is_vector = view.type && wm_is_vector(&if_adjacent, view.type);
+    return view;
+}
+
+wm_queue wm_queue_of(int device_index, const wm_options *options, void *stream) {
+    return (wm_queue){device_index, stream, !(options->flags & WM_NO_PDL), (i32)options->sm_budget};
 }

@@ -3,8 +3,6 @@
 #include "base/error.h"
 #include "exec/launch.h"
 
-enum { WM_LARGEST_DIMENSION = INT32_MAX - 65535 };
-
 #define WM_TYPE_BIT(type) (1U << (type))
 enum {
     FP8_TYPES = WM_TYPE_BIT(WM_E4M3) | WM_TYPE_BIT(WM_E5M2),
@@ -24,6 +22,8 @@ void wm_write_struct(void *theirs, uint32_t their_bytes, const void *ours, size_
 /* The end of a field: a struct's size when that field was its last. */
 #define WM_SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
 
+wm_status wm_check_flags(const char *owner, uint64_t flags, uint64_t known);
+wm_status wm_check_hint(const char *name, int64_t value);
 wm_status wm_read_options(const wm_options *theirs, wm_options *options);
 
 typedef struct {
@@ -31,17 +31,31 @@ typedef struct {
     const wm_tensor *tensor;
     unsigned types; /* WM_TYPE_BITs */
     bool is_output;
+    const wm_tensor *alias; /* the one tensor that may be the very same view as this output */
 } wm_argument;
+
+wm_status wm_refuse_type(const wm_argument *argument);
 
 /* Types, ranks, sizes, strides, alignment and a common device. The first argument is not optional. */
 wm_status wm_check_tensors(const wm_argument *arguments, size_t count);
 
-/* That there is data, and that no output overlaps anything, except that `alias` may be the very view that it overlaps.
- */
-wm_status wm_check_memory(const wm_argument *arguments, size_t count, const wm_tensor *alias);
+/* That there is data, and that no output overlaps anything. */
+wm_status wm_check_memory(const wm_argument *arguments, size_t count);
+
+/* The same for many tensors, without comparing every pair. It reorders them. */
+wm_status wm_check_much_memory(wm_argument *arguments, size_t count);
 
 /* `rule` gives the wanted shape in symbols. A tensor that is left out passes. */
 wm_status wm_check_shape(const char *name, const wm_tensor *tensor, int rank, const int64_t *shape, const char *rule);
+
+/* The same for a shape that starts with G if `is_grouped`. `rules` is from WM_RULES. */
+wm_status wm_check_matrix(const char *name, const wm_tensor *tensor, bool is_grouped, const int64_t shape[3],
+                          const char *const rules[2]);
+#define WM_RULES(shape) ((const char *const[]){"[" shape "]", "[G, " shape "]"})
+
+wm_status wm_check_rank(const char *name, const wm_tensor *tensor, int rank, const char *rule);
+/* The stride of the first dimension of an index or table. Kernels keep it in 32 bits, to save registers. */
+wm_status wm_read_index_stride(const char *name, const wm_tensor *tensor, i32 *stride);
 
 wm_status wm_check_status_word(const wm_tensor *status);
 
@@ -63,4 +77,7 @@ static inline i32 wm_size_from_end(const wm_tensor *tensor, int place) {
 /* The last three dimensions as group, row and column. */
 wm_view wm_view_of(const wm_tensor *tensor);
 
-wm_queue wm_queue_of(const wm_tensor *tensor, const wm_options *options, void *stream);
+/* With rows and columns swapped. `cols` is how many the result has. */
+wm_view wm_transposed(wm_view view, i32 cols);
+
+wm_queue wm_queue_of(int device_index, const wm_options *options, void *stream);

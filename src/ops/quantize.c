@@ -4,12 +4,6 @@
 #include "cpu/cpu.h"
 #include "ops/check.h"
 
-static wm_status check_flags(uint32_t flags, uint32_t known) {
-    if (flags & ~known)
-        return WM_FAIL(WM_UNSUPPORTED, "args.flags is 0x%x: it has a bit that this version does not know", flags);
-    return WM_OK;
-}
-
 /* That `tensor` is as many matrices as `like`, each `rows` by `cols`. */
 static wm_status check_like(const char *name, const wm_tensor *tensor, const wm_tensor *like, i32 rows, i32 cols,
                             const char *rule) {
@@ -22,16 +16,15 @@ wm_status wm_quantize(const wm_quantize_args *args, const wm_options *options, v
     wm_options o;
     WM_TRY(wm_read_struct("args", args, WM_SIZE_THROUGH(wm_quantize_args, block_cols), &x, sizeof x));
     WM_TRY(wm_read_options(options, &o));
-    WM_TRY(check_flags(x.flags, WM_POWER_OF_TWO_SCALES));
-    const wm_argument tensors[] = {{"x", &x.x, WIDE_TYPES, false},
-                                   {"data", &x.data, FP8_TYPES, true},
-                                   {"scale", &x.scale, WM_TYPE_BIT(WM_FP32), true}};
+    WM_TRY(wm_check_flags("args", x.flags, WM_POWER_OF_TWO_SCALES));
+    const wm_argument tensors[] = {{"x", &x.x, WIDE_TYPES, false, NULL},
+                                   {"data", &x.data, FP8_TYPES, true, NULL},
+                                   {"scale", &x.scale, WM_TYPE_BIT(WM_FP32), true, NULL}};
     WM_TRY(wm_check_tensors(tensors, WM_COUNT(tensors)));
     WM_TRY(wm_check_matrices("x", &x.x));
-    if (x.block_rows < 1 || x.block_cols < 1 || x.block_rows > WM_LARGEST_DIMENSION ||
-        x.block_cols > WM_LARGEST_DIMENSION)
+    if (x.block_rows < 1 || x.block_cols < 1 || x.block_rows > LARGEST_DIMENSION || x.block_cols > LARGEST_DIMENSION)
         return WM_INVALID("block is %" PRId64 " x %" PRId64 ": both sizes must be from 1 to %d", x.block_rows,
-                          x.block_cols, WM_LARGEST_DIMENSION);
+                          x.block_cols, LARGEST_DIMENSION);
     wm_quantize_params p = {.groups = wm_size_from_end(&x.x, 3),
                             .rows = wm_size_from_end(&x.x, 2),
                             .cols = wm_size_from_end(&x.x, 1),
@@ -41,14 +34,14 @@ wm_status wm_quantize(const wm_quantize_args *args, const wm_options *options, v
     WM_TRY(check_like("data", &x.data, &x.x, p.rows, p.cols, "x's shape"));
     WM_TRY(check_like("scale", &x.scale, &x.x, wm_ceil_div(p.rows, p.block_rows), wm_ceil_div(p.cols, p.block_cols),
                       "one value for each block of x"));
-    WM_TRY(wm_check_memory(tensors, WM_COUNT(tensors), NULL));
+    WM_TRY(wm_check_memory(tensors, WM_COUNT(tensors)));
     if (p.groups == 0 || p.rows == 0 || p.cols == 0)
         return WM_OK;
 
     p.x = wm_view_of(&x.x);
     p.data = wm_view_of(&x.data);
     p.scale = wm_view_of(&x.scale);
-    const wm_queue queue = wm_queue_of(&x.x, &o, stream);
+    const wm_queue queue = wm_queue_of(x.x.device_index, &o, stream);
     if (x.x.device == WM_CUDA)
         return wm_launch_quantize(&queue, &p);
     wm_cpu_quantize(&p, queue.sm_budget);
@@ -72,10 +65,10 @@ wm_status wm_convert_scales(const wm_convert_scales_args *args, const wm_options
     wm_options o;
     WM_TRY(wm_read_struct("args", args, WM_SIZE_THROUGH(wm_convert_scales_args, status), &x, sizeof x));
     WM_TRY(wm_read_options(options, &o));
-    WM_TRY(check_flags(x.flags, 0));
-    const wm_argument tensors[] = {{"from", &x.from, SCALE_TYPES, false},
-                                   {"to", &x.to, SCALE_TYPES, true},
-                                   {"status", &x.status, WM_TYPE_BIT(WM_INT32) | OPTIONAL, true}};
+    WM_TRY(wm_check_flags("args", x.flags, 0));
+    const wm_argument tensors[] = {{"from", &x.from, SCALE_TYPES, false, NULL},
+                                   {"to", &x.to, SCALE_TYPES, true, NULL},
+                                   {"status", &x.status, WM_TYPE_BIT(WM_INT32) | OPTIONAL, true, NULL}};
     WM_TRY(wm_check_tensors(tensors, WM_COUNT(tensors)));
     WM_TRY(wm_check_matrices("from", &x.from));
     WM_TRY(wm_check_matrices("to", &x.to));
@@ -93,13 +86,13 @@ wm_status wm_convert_scales(const wm_convert_scales_args *args, const wm_options
         WM_TRY(check_like("to", &x.to, &x.from, p.rows, packs ? wm_ceil_div(p.blocks, 4) : p.blocks,
                           packs ? "a word for every four scales of from" : "from's shape"));
     WM_TRY(wm_check_status_word(&x.status));
-    WM_TRY(wm_check_memory(tensors, WM_COUNT(tensors), NULL));
+    WM_TRY(wm_check_memory(tensors, WM_COUNT(tensors)));
     if (p.groups == 0 || p.rows == 0 || p.cols == 0)
         return WM_OK;
 
     p.from = wm_view_of(&x.from);
     p.to = wm_view_of(&x.to);
-    const wm_queue queue = wm_queue_of(&x.from, &o, stream);
+    const wm_queue queue = wm_queue_of(x.from.device_index, &o, stream);
     if (x.from.device == WM_CUDA)
         return wm_launch_convert_scales(&queue, &p);
     if (packs && !p.status)

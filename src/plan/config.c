@@ -17,6 +17,11 @@ static const struct {
 #undef DESCRIBE
 };
 
+static const char *const FAMILY_NAMES[] = {
+    [KERNEL_GENERAL] = "general", [KERNEL_TALL] = "tall",     [KERNEL_SKINNY] = "skinny",
+    [KERNEL_BROAD] = "broad",     [KERNEL_SHRINK] = "shrink", [KERNEL_EXPAND] = "expand",
+};
+
 static i32 *setting(wm_config *config, size_t which) { return (i32 *)((char *)config + SETTINGS[which].offset); }
 
 wm_config wm_open_config(i32 kernel, i32 tile_m, i32 tile_n) {
@@ -43,30 +48,28 @@ static wm_status parse_setting(const char *name, const char **at, wm_config *con
 }
 
 wm_status wm_parse_config(const char *name, wm_config *config) {
-    *config = wm_open_config(KERNEL_GENERAL, 0, 0);
-    if (!strcmp(name, "general"))
-        return WM_OK;
     const char *at = name;
     int64_t tile_m = 0, tile_n = 0;
-    const bool is_tall = wm_skip(&at, "tall:");
-    if ((!is_tall && !wm_skip(&at, "skinny:")) || !wm_read_number(&at, 1024, &tile_m) || !wm_skip(&at, "x") ||
-        !wm_read_number(&at, 1024, &tile_n))
-        return WM_INVALID("plan is \"%s\": it must be \"general\", or start like \"tall:256x128\" or \"skinny:16x64\"",
+    size_t kernel = 0;
+    while (kernel < WM_COUNT(FAMILY_NAMES) && !wm_skip(&at, FAMILY_NAMES[kernel]))
+        kernel++;
+    if (kernel == WM_COUNT(FAMILY_NAMES) ||
+        (kernel != KERNEL_GENERAL && (!wm_skip(&at, ":") || !wm_read_number(&at, 1024, &tile_m) || !wm_skip(&at, "x") ||
+                                      !wm_read_number(&at, 1024, &tile_n))))
+        return WM_INVALID("plan is \"%s\": it must be \"general\", or start like \"tall:256x128\" with tall, skinny, "
+                          "broad, shrink or expand",
                           name);
-    *config = wm_open_config(is_tall ? KERNEL_TALL : KERNEL_SKINNY, (i32)tile_m, (i32)tile_n);
+    *config = wm_open_config((i32)kernel, (i32)tile_m, (i32)tile_n);
     while (*at)
         WM_TRY(parse_setting(name, &at, config));
     return WM_OK;
 }
 
 void wm_name_config(const wm_config *config, char *name, size_t capacity) {
-    if (config->kernel == KERNEL_GENERAL) {
-        snprintf(name, capacity, "general");
-        return;
-    }
     wm_config values = *config;
-    size_t length = (size_t)snprintf(name, capacity, "%s:%dx%d", config->kernel == KERNEL_TALL ? "tall" : "skinny",
-                                     config->tile_m, config->tile_n);
+    size_t length = (size_t)snprintf(name, capacity, "%s", FAMILY_NAMES[config->kernel]);
+    if (config->kernel != KERNEL_GENERAL && length < capacity)
+        length += (size_t)snprintf(name + length, capacity - length, ":%dx%d", config->tile_m, config->tile_n);
     for (size_t i = 0; i < WM_COUNT(SETTINGS) && length < capacity; i++)
         if (*setting(&values, i) != CHOOSE)
             length +=

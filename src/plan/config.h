@@ -5,6 +5,7 @@
 #include "warpmill.h"
 
 enum { CHOOSE = -1 };
+enum { STREAM_NONE, STREAM_ALL_WORKERS, STREAM_EQUAL_PARTS };
 
 /* Each setting with its least and greatest value. docs/planning.md says what they mean. */
 #define WM_SETTINGS(SETTING)                                                                                           \
@@ -19,7 +20,12 @@ enum { CHOOSE = -1 };
     SETTING(tail, 1, 4)                                                                                                \
     SETTING(prefetch, 0, 64)                                                                                           \
     SETTING(evict, 0, 2)                                                                                               \
-    SETTING(ahead, 0, 1)
+    SETTING(ahead, 0, 1)                                                                                               \
+    SETTING(pace, 0, 1)                                                                                                \
+    SETTING(stream, 0, 2)                                                                                              \
+    SETTING(warps, 4, 16)                                                                                              \
+    SETTING(rows, 16, 64)                                                                                              \
+    SETTING(depth, 16, 128)
 
 typedef struct {
     i32 kernel, tile_m, tile_n;

@@ -2,24 +2,42 @@
 
 #include <math.h>
 
-static const struct {
+typedef struct {
     float least[CORRECTION_INPUTS], greatest[CORRECTION_INPUTS];
     float inner[CORRECTION_INPUTS][CORRECTION_UNITS], inner_bias[CORRECTION_UNITS];
     float outer[CORRECTION_UNITS], outer_bias;
-} NETWORK = {
-#include "plan/correction_weights.inc"
+} network;
+
+static const network NETWORKS[] = {
+    {
+#include "plan/scaled_correction.inc"
+    },
+    {
+#include "plan/broad_correction.inc"
+    },
+    {
+#include "plan/thin_correction.inc"
+    },
 };
+
+void wm_list_traits(const double *sizes, size_t size_count, const double *shares, size_t share_count, float *traits) {
+    for (size_t i = 0; i < size_count; i++)
+        traits[i] = logf((float)sizes[i]);
+    for (size_t i = 0; i < share_count; i++)
+        traits[size_count + i] = (float)shares[i];
+}
 
 static float squash(float x) { return x / (1 + fabsf(x)); }
 
-double wm_correction(const float inputs[CORRECTION_INPUTS]) {
-    float units[CORRECTION_UNITS] = {0}, output = NETWORK.outer_bias;
+double wm_correction(wm_network which, const float inputs[CORRECTION_INPUTS]) {
+    const network *n = &NETWORKS[which];
+    float units[CORRECTION_UNITS] = {0}, output = n->outer_bias;
     for (int i = 0; i < CORRECTION_INPUTS; i++) {
-        const float input = fminf(fmaxf(inputs[i], NETWORK.least[i]), NETWORK.greatest[i]);
+        const float input = fminf(fmaxf(inputs[i], n->least[i]), n->greatest[i]);
         for (int j = 0; j < CORRECTION_UNITS; j++)
-            units[j] += input * NETWORK.inner[i][j];
+            units[j] += input * n->inner[i][j];
     }
     for (int j = 0; j < CORRECTION_UNITS; j++)
-        output += squash(units[j] + NETWORK.inner_bias[j]) * NETWORK.outer[j];
+        output += squash(units[j] + n->inner_bias[j]) * n->outer[j];
     return expf(0.3F * squash(output));
 }

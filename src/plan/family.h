@@ -13,7 +13,12 @@ typedef struct {
     const char *(*complete)(const wm_problem *problem, const wm_device *device, wm_plan *plan);
 } wm_family;
 
-extern const wm_family wm_sm90_family, wm_general_family;
+extern const wm_family wm_scaled_family, wm_broad_family, wm_shrink_family, wm_expand_family, wm_general_family;
+
+static inline void wm_choose(i32 *setting, i32 value) {
+    if (*setting == CHOOSE)
+        *setting = value;
+}
 
 static inline i32 wm_usable_sms(const wm_problem *problem, const wm_device *device) {
     return problem->sm_budget ? wm_min(problem->sm_budget, device->sms) : device->sms;
@@ -27,3 +32,10 @@ static inline i32 wm_block_limit(const wm_problem *problem, const wm_device *dev
 
 /* No fewer than the problem's tiles, whatever its groups turn out to be. */
 i64 wm_most_tiles(const wm_problem *problem, i32 tile_m, i32 tile_n);
+
+/* What every tensor-core kernel compiles in: the problem's types and formula, and the config's tile. */
+wm_spec wm_spec_of(const wm_problem *problem, const wm_config *config);
+
+/* Sets the workers, the streamers and the workspace of a plan whose config streams. `tiles` are a worker's, and `limit`
+ * is the most workers. Returns NULL, or why it cannot be done. */
+const char *wm_plan_stream(const wm_problem *problem, i64 tiles, i32 limit, i32 step_depth, wm_plan *plan);

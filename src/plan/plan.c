@@ -4,26 +4,36 @@
 
 #include "base/error.h"
 #include "plan/family.h"
+#include "shared/sm90_shape.h"
 
-/* Fastest first. The last one takes every problem. */
-static const wm_family *const FAMILIES[] = {&wm_sm90_family, &wm_general_family};
+/* The last takes every problem but the prenorm GEMM, which the shrink family always takes. */
+static const wm_family *const FAMILIES[] = {&wm_scaled_family, &wm_broad_family, &wm_shrink_family, &wm_expand_family,
+                                            &wm_general_family};
 
 static const wm_family *family_of(const wm_config *config) {
-    return config->kernel == KERNEL_GENERAL ? &wm_general_family : &wm_sm90_family;
+    static const wm_family *const OF_KERNEL[] = {
+        [KERNEL_GENERAL] = &wm_general_family, [KERNEL_TALL] = &wm_scaled_family,   [KERNEL_SKINNY] = &wm_scaled_family,
+        [KERNEL_BROAD] = &wm_broad_family,     [KERNEL_SHRINK] = &wm_shrink_family, [KERNEL_EXPAND] = &wm_expand_family,
+    };
+    return OF_KERNEL[config->kernel];
 }
 
-i64 wm_most_tiles(const wm_problem *problem, i32 tile_m, i32 tile_n) {
-    const i64 down = wm_ceil_div(problem->m, problem->layout == LAYOUT_CONTIGUOUS ? ID_BLOCK_ROWS : tile_m);
-    const i64 tile_rows = problem->layout == LAYOUT_MASKED    ? down * problem->groups
-                          : problem->layout == LAYOUT_OFFSETS ? down + wm_min(problem->groups, problem->m)
-                                                              : down;
-    return tile_rows * wm_ceil_div(problem->n, tile_n);
+/* Such a plan only stands in where a schedule is forced and no tile is worth cutting. */
+static bool cuts_nothing(const wm_plan *plan) { return plan->config.stream > STREAM_NONE && !plan->streamers; }
+
+static bool follows_schedule(const wm_problem *problem, const wm_plan *plan) {
+    const wm_config *c = &plan->config;
+    if (problem->schedule == WM_ANY_SCHEDULE)
+        return !cuts_nothing(plan);
+    return problem->schedule == (c->stream == STREAM_ALL_WORKERS                   ? WM_STREAM_K
+                                 : c->stream == STREAM_EQUAL_PARTS || c->split > 1 ? WM_SPLIT_K
+                                                                                   : WM_DATA_PARALLEL);
 }
 
 typedef struct {
     const wm_problem *problem;
     const wm_device *device;
-    const char *declined; /* why a faster family did */
+    const char *declined; /* why the widest tensor-core family did */
     wm_plan best;
     wm_plan *all; /* if not NULL, has room for every candidate */
     size_t count;
@@ -32,12 +42,16 @@ typedef struct {
 static void consider(void *context, const wm_config *config) {
     search *s = context;
     wm_plan plan = {.config = *config};
-    if (family_of(config)->complete(s->problem, s->device, &plan))
+    if (family_of(config)->complete(s->problem, s->device, &plan) || !follows_schedule(s->problem, &plan))
         return;
-    if (s->declined)
+    const bool is_general = config->kernel == KERNEL_GENERAL;
+    if (is_general && s->declined && (s->count == 0 || s->best.config.kernel == KERNEL_GENERAL))
         plan.reason = s->declined;
     /* The general kernel adds in another order, so using it only for some M would break batch invariance. */
-    if (s->count == 0 || (plan.estimated_us < s->best.estimated_us && config->kernel != KERNEL_GENERAL))
+    const bool may_win = !is_general || s->best.config.kernel == KERNEL_GENERAL;
+    const bool is_better = cuts_nothing(&plan) == cuts_nothing(&s->best) ? plan.estimated_us < s->best.estimated_us
+                                                                         : cuts_nothing(&s->best);
+    if (s->count == 0 || (may_win && is_better))
         s->best = plan;
     if (s->all)
         s->all[s->count] = plan;
@@ -46,13 +60,10 @@ static void consider(void *context, const wm_config *config) {
 
 static search run_search(const wm_problem *problem, const wm_device *device, wm_plan *all) {
     search s = {.problem = problem, .device = device, .all = all};
-    for (size_t i = 0; i < WM_COUNT(FAMILIES); i++) {
-        const char *declined = FAMILIES[i]->declines(problem, device);
-        if (declined)
-            s.declined = declined;
-        else
+    s.declined = wm_broad_family.declines(problem, device);
+    for (size_t i = 0; i < WM_COUNT(FAMILIES); i++)
+        if (!FAMILIES[i]->declines(problem, device))
             FAMILIES[i]->candidates(problem, device, consider, &s);
-    }
     return s;
 }
 
@@ -88,11 +99,16 @@ wm_status wm_list_plans(const wm_problem *problem, const wm_device *device, wm_p
     return WM_OK;
 }
 
-void wm_plan_schedule(const wm_plan *plan, i32 layout, wm_schedule *schedule) {
+wm_tiling wm_plan_schedule(const wm_problem *problem, const wm_plan *plan, wm_schedule *schedule) {
+    enum { USUAL_BAND = 8 };
+    const wm_config *c = &plan->config;
+    const wm_tiling tiling = wm_tiling_of(wm_spec_of(problem, c));
     schedule->workers = plan->workers;
-
-    schedule->band = plan->config.band;
-    const wm_tiling tiling = {layout, plan->config.tile_m, plan->config.tile_n, false, plan->config.pair};
-    if (layout == LAYOUT_DENSE)
-        wm_cut_dense(schedule, tiling, plan->config.tail);
+    schedule->band = c->band == CHOOSE ? USUAL_BAND : c->band;
+    if (wm_is_dense(problem->layout))
+        wm_cut_dense(schedule, tiling, wm_max(1, c->tail));
+    if (plan->streamers)
+        wm_stream_last_wave(schedule, plan->streamers,
+                            c->kernel == KERNEL_GENERAL ? GENERAL_STEP : wm_sm90_shape_of(plan->spec).step_depth);
+    return tiling;
 }

@@ -10,7 +10,8 @@ typedef struct {
     wm_config config; /* with nothing left to choose */
     wm_spec spec;
     i32 workers, cluster_blocks, threads, shared_bytes;
-
+    i32 streamed_tiles, streamers; /* 0 unless a second kernel adds up the last wave */
+    i64 workspace_bytes;
     double estimated_us;
     const char *reason; /* what bounds its time, or why the faster families declined */
 } wm_plan;
@@ -24,5 +25,8 @@ wm_status wm_plan_config(const wm_problem *problem, const wm_device *device, con
 /* Every candidate, least estimate first. The caller frees *plans. */
 wm_status wm_list_plans(const wm_problem *problem, const wm_device *device, wm_plan **plans, size_t *count);
 
-/* Fills in what the plan decides of a schedule whose m and n are set and not zero. */
-void wm_plan_schedule(const wm_plan *plan, i32 layout, wm_schedule *schedule);
+/* Fills in what the plan decides of a schedule whose sizes are set. The problem is not empty. */
+wm_tiling wm_plan_schedule(const wm_problem *problem, const wm_plan *plan, wm_schedule *schedule);
+
+/* The kernel that adds up a plan's streamed tiles. */
+wm_spec wm_add_parts_spec(const wm_problem *problem, const wm_plan *plan);

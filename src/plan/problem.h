@@ -1,29 +1,44 @@
 /* All that a plan depends on, apart from the device. Only 32-bit fields, so that it can be hashed and compared whole.
  */
 #pragma once
-#include "shared/schedule.h"
+#include "shared/params.h"
 
-enum { OPERANDS_FIT_TMA, A_UNFIT_FOR_TMA, B_UNFIT_FOR_TMA };
+/* Which way an operand's adjacent elements run, and whether TMA and vector loads can take its address and strides. */
+enum { FORM_ALONG_K, FORM_ACROSS_K, FORM_ODD_ALONG_K, FORM_ODD_ACROSS_K };
 
 typedef struct {
-    i32 layout, m, n, k, groups; /* for LAYOUT_MASKED, m is a group's capacity */
-    i32 group_rows;              /* the best guess at a group's valid rows; m for LAYOUT_DENSE */
-    i32 may_be_padding;          /* 1 if that guess comes only from the size of a buffer that may be mostly padding */
-    i32 a_type, b_type, d_type, c_type, bias_type, a_scale_type, b_scale_type, index_type;
-    i32 b_scale_per_row;
-    i32 operands;   /* OPERANDS_FIT_TMA, ... */
-    i32 d_fits_tma; /* also says that N is a multiple of 8 */
-    i32 sm_budget;  /* 0 for all */
+    /* For LAYOUT_MASKED, m is a group's capacity. For LAYOUT_TABLE, m, n and k are only a guess. */
+    i32 layout, m, n, k, groups;
+    i32 group_rows;     /* the best guess at a group's valid rows */
+    i32 may_be_padding; /* 1 if that guess comes only from the size of a buffer that may be mostly padding */
+    i32 a_type, b_type, d_type, c_type, bias_type, a_scale_type, b_scale_type, index_type, weight_index_type;
+    i32 scaling, b_scale_per_row, has_alpha, activation;
+    i32 a_form, b_form;
+    i32 groups_share_b;  /* 1 if several groups may read the same weights */
+    i32 d_fits_tma;      /* also says that N is a multiple of 8 */
+    i32 aligned_results; /* as in wm_spec */
+    i32 sm_budget;       /* 0 for all */
     i32 batch_invariant, constant_weights;
+    i32 schedule; /* WM_ANY_SCHEDULE, ... */
+    i32 has_workspace;
 } wm_problem;
 
 /* The value for group_rows, from the layout, m, groups and the caller's hint, which is 0 if there is none. */
 static inline i32 wm_guess_group_rows(const wm_problem *p, i64 expected_m) {
-    if (p->layout != LAYOUT_DENSE && expected_m)
+    const bool shares_rows = p->layout == LAYOUT_CONTIGUOUS || wm_has_segments(p->layout);
+    if (expected_m && (shares_rows || p->layout == LAYOUT_MASKED))
         return expected_m < p->m ? (i32)expected_m : p->m;
-    if (p->layout == LAYOUT_DENSE || p->layout == LAYOUT_MASKED)
+    if (!shares_rows)
         return p->m;
     const i32 share = wm_ceil_div(p->m, wm_max(1, p->groups));
     /* A group's last id block is half padding on average. */
     return p->layout == LAYOUT_CONTIGUOUS ? wm_min(p->m, wm_max(share, ID_BLOCK_ROWS) - ID_BLOCK_ROWS / 2) : share;
 }
+
+/* The best guess at a group's K. */
+static inline i32 wm_group_depth(const wm_problem *p) {
+    return wm_groups_k(p->layout) || p->layout == LAYOUT_K_SHARES ? wm_ceil_div(p->k, wm_max(1, p->groups)) : p->k;
+}
+
+static inline bool wm_is_empty(const wm_problem *p) { return p->m == 0 || p->n == 0 || p->groups == 0; }
+static inline bool wm_quantizes(const wm_problem *p) { return p->scaling == SCALING_BLOCKS && p->a_type == TYPE_BF16; }

@@ -2,13 +2,18 @@
  * follow the hardware; their weights are fitted to measurements. Times are in nanoseconds. */
 #include "plan/sm90_cost.h"
 
-#include <math.h>
-
 #include "base/error.h"
+#include "plan/overlap.h"
 #include "shared/sm90_shape.h"
 
-static const wm_cost_weights FITTED = {
-#define WEIGHT(name, value, meaning) .name = (value),
+static const wm_cost_weights SCALED = {
+#define WEIGHT(name, scaled, broad, meaning) .name = (scaled),
+#include "plan/sm90_weights.h"
+#undef WEIGHT
+};
+
+static const wm_cost_weights BROAD = {
+#define WEIGHT(name, scaled, broad, meaning) .name = (broad),
 #include "plan/sm90_weights.h"
 #undef WEIGHT
 };
@@ -17,6 +22,7 @@ enum { GROUP_SAMPLES = 8 };
 
 typedef struct {
     const wm_problem *problem;
+    const wm_plan *plan;
     const wm_config *config;
     const wm_cost_weights *w;
     wm_sm90_shape shape;
@@ -26,34 +32,45 @@ typedef struct {
     double tile_ns[MAX_TILE_ROWS / SLAB_ROWS + 1]; /* by the number of slabs */
 } model;
 
-/* Work that overlaps is never hidden entirely. */
-static double overlap(double a, double b, double blend) {
-    const double longer = a > b ? a : b, shorter = a > b ? b : a;
-    const double ratio = shorter / (longer + 1e-9);
-    return longer + blend * shorter * ratio * ratio * ratio;
+/* The copiers' time for one step of an operand. */
+static double copy_ns(const model *m, bool is_copied, i32 form, double rows) {
+    const i32 bytes = wm_type_bytes(m->problem->b_type);
+    const bool by_vectors = bytes < 4 && (form == FORM_ALONG_K || (form == FORM_ACROSS_K && bytes == 2));
+    return !is_copied ? 0 : by_vectors ? rows * m->w->copy_vectors : rows * m->w->copy_items * (bytes == 1 ? 2 : 1);
 }
 
 static double step_ns(const model *m, i32 slabs, double rows) {
     const wm_cost_weights *w = m->w;
     const wm_config *c = m->config;
     const wm_sm90_shape *s = &m->shape;
-    const bool is_tall = c->kernel == KERNEL_TALL;
+    const bool is_tall = c->kernel != KERNEL_SKINNY;
     const double pieces = is_tall ? slabs << s->is_wide : s->consumers;
     const double own_pieces = is_tall ? wm_ceil_div(slabs, s->consumers) << s->is_wide : 1;
-    const double scales = is_tall ? (double)s->wgmma_n / wm_max(8, s->scale_cols) * w->scale_unit : 0;
+    const double scales =
+        is_tall && wm_is_fp8(m->problem->b_type) ? (double)s->wgmma_n / wm_max(8, s->scale_cols) * w->scale_unit : 0;
     const double shared = (pieces * (SLAB_ROWS + s->wgmma_n) + rows + c->tile_n) * w->shared;
-    double busy = overlap(pieces * (s->wgmma_n * w->tensor + scales), shared, w->unit_blend) +
+    double busy = wm_overlap(pieces * (s->wgmma_n * w->tensor + scales), shared, w->unit_blend) +
                   (is_tall ? 0 : pieces * w->skinny_step);
     double chain = is_tall ? own_pieces * (w->chain + s->wgmma_n * w->chain_col + scales)
                            : w->skinny_chain + s->wgmma_n * w->skinny_chain_row;
-    if (m->problem->a_type == TYPE_BF16) {
+    if (m->problem->layout == LAYOUT_K_SHARES) {
+        busy += pieces * w->widen;
+        chain += w->widen_chain;
+    }
+    if (wm_quantizes(m->problem)) {
         busy += c->tile_m * w->quantize_row;
         chain = fmax(chain, w->quantize + c->tile_m * w->quantize_row);
     }
-    const double boxes = 1 + ceil(rows / c->box / (c->pair == PAIR_ACROSS ? 2 : 1));
+    const wm_spec *spec = &m->plan->spec;
+    chain = fmax(chain, copy_ns(m, spec->a_by_threads, m->problem->a_form, rows) +
+                            copy_ns(m, spec->b_by_threads, m->problem->b_form, c->tile_n));
+    const double boxes = (spec->b_transposed ? c->tile_n / 64.0 / (c->pair == PAIR_DOWN ? 2 : 1) : 1) +
+                         ceil(rows / (spec->a_transposed ? 64 : c->box) / (c->pair == PAIR_ACROSS ? 2 : 1));
+    if (spec->b_transposed && !spec->b_by_threads && m->problem->n < 64)
+        busy = fmax(busy, w->narrow_box / sqrt(m->problem->n));
     chain = fmax(fmax(chain, boxes * w->box),
                  (m->problem->group_rows > 256 ? w->l2_latency : w->memory_latency) / (c->stages - w->busy_stages));
-    return overlap(busy * m->sharing, chain, w->chain_blend) * (s->consumers == 3 ? w->three_consumers : 1) *
+    return wm_overlap(busy * m->sharing, chain, w->chain_blend) * (s->consumers == 3 ? w->three_consumers : 1) *
            (own_pieces > 1 ? w->two_pieces : 1) * (c->pair ? w->paired_step : 1);
 }
 
@@ -68,8 +85,8 @@ static void time_tiles(model *m) {
         const double stores = results * (c->staging ? w->store : w->direct_store) * m->sharing;
         const double own_stores = own_pieces * (m->shape.wgmma_n * w->store_chain + (rounds - 1) * w->store_round);
         const double ns = m->steps * step_ns(m, slabs, rows) + w->tile +
-                          (c->split > 1 ? 0 : overlap(stores, own_stores, w->chain_blend));
-        m->tile_ns[slabs] = m->problem->layout == LAYOUT_DENSE ? ns : overlap(ns, w->find_tile, w->chain_blend);
+                          (c->split > 1 ? 0 : wm_overlap(stores, own_stores, w->chain_blend));
+        m->tile_ns[slabs] = wm_is_dense(m->problem->layout) ? ns : wm_overlap(ns, w->find_tile, w->chain_blend);
     }
 }
 
@@ -101,8 +118,8 @@ static column column_of(const model *m) {
     const wm_problem *p = m->problem;
     const bool is_masked = p->layout == LAYOUT_MASKED;
     column sum = {0};
-    if (p->layout == LAYOUT_DENSE) {
-        add_segment(m, p->m, 1, &sum);
+    if (wm_is_dense(p->layout) || wm_groups_k(p->layout)) {
+        add_segment(m, p->m, p->groups, &sum);
         return sum;
     }
     const double mean = p->group_rows * (is_masked ? m->w->masked_fill : 1),
@@ -116,8 +133,14 @@ static column column_of(const model *m) {
 
 static double busiest_worker_ns(const model *m, const column *sum, double cols, double workers) {
     const double tiles = sum->tile_rows * cols, mean_ns = sum->ns / sum->tile_rows;
-    if (m->problem->layout != LAYOUT_DENSE)
-        return fmax(sum->longest_ns, tiles * mean_ns / workers + m->w->uneven_groups * mean_ns);
+    if (!wm_is_dense(m->problem->layout))
+        return m->config->split > 1 ? sum->longest_ns
+                                    : fmax(sum->longest_ns, tiles * mean_ns / workers + m->w->uneven_groups * mean_ns);
+    const wm_plan *plan = m->plan;
+    if (plan->streamers)
+        return (floor(tiles / workers) + (double)plan->streamed_tiles / plan->streamers *
+                                             (plan->streamers % plan->streamed_tiles ? m->w->stream_scatter : 1)) *
+               mean_ns;
     const double earlier_waves = ceil(tiles / workers) - 1;
     const i32 slabs = (i32)ceil(sum->slabs / sum->tile_rows);
     return earlier_waves * mean_ns + m->tile_ns[block_slabs(m, wm_ceil_div(slabs, m->config->tail))];
@@ -131,7 +154,7 @@ static double fixed_ns(const model *m, bool next_has_room) {
            (next_has_room ? 0
             : c->room > 1 ? w->staggered_launch
                           : w->late_launch) +
-           (c->pair ? w->pair_launch : 0) + (c->kernel == KERNEL_TALL ? w->tall_launch : 0) +
+           (c->pair ? w->pair_launch : 0) + (c->kernel != KERNEL_SKINNY ? w->tall_launch : 0) +
            w->first_stage * m->shape.stage_bytes / 1024 * m->sharing +
            (c->split > 1 ? w->split + w->split_block * c->split + w->split_sums * sums * m->sharing : 0);
 }
@@ -158,14 +181,32 @@ static void add_memory_time(const model *m, const wm_device *device, const colum
     const wm_cost_weights *w = m->w;
     const double active = fmin(f->blocks, f->tiles * (c->pair ? 2 : c->split)), weight_bytes = (double)p->n * p->k;
     const double readers = c->pair == PAIR_DOWN ? 2 : fmin(sum->tile_rows / p->groups, c->band);
-    const double step_bytes = active * (c->tile_n * SCALE_BLOCK) / readers,
+    const double step_bytes = p->layout == LAYOUT_K_SHARES ? active * m->shape.a_bytes
+                                                           : active * (c->tile_n * SCALE_BLOCK) / readers,
                  valid_rows = (double)p->groups * p->group_rows;
     const double saved_bytes = fmin(step_bytes * c->prefetch, weight_bytes) * w->prefetch * (c->room > 1 ? 1 : 0.5);
-    const double read_bytes = sum->weight_reads * weight_bytes + valid_rows * p->k - saved_bytes;
+    /* a has just been written or read, so it is still in L2 if it fits. Each half of L2 keeps a copy of what its own
+     * SMs read, so less fits if several columns of workers read it. */
+    const double a_bytes = valid_rows * p->k, crowding = a_bytes * fmin(2, f->cols) / 1e6 / w->l2_room;
+    const double a_missed = 1 - fmin(1, w->a_in_l2) / (1 + crowding * crowding * crowding * crowding);
+    const double read_bytes =
+        sum->weight_reads * weight_bytes + a_bytes * (p->layout == LAYOUT_K_SHARES ? 1 : a_missed) - saved_bytes;
     f->flight_mb = step_bytes * c->stages / 1e6;
     f->memory_ns = (read_bytes * w->memory * (1 + w->memory_depth / f->flight_mb + w->memory_flood * f->flight_mb) +
                     valid_rows * p->n * wm_type_bytes(p->d_type) * w->memory_write) /
                    device->memory_gb_per_s;
+}
+
+/* Writing the parts of streamed tiles, and the second kernel that adds them up. */
+static double stream_ns(const model *m) {
+    const wm_plan *plan = m->plan;
+    if (!plan->streamers)
+        return 0;
+    const double part_kb = (double)wm_min(m->config->tile_m, m->problem->m) * m->config->tile_n / 256;
+    const double each = plan->streamers % plan->streamed_tiles ? 1 + (double)plan->streamed_tiles / plan->streamers : 1;
+    return m->w->stream +
+           each * part_kb * (m->w->stream_write + plan->streamers * plan->cluster_blocks * m->w->stream_add) +
+           (double)plan->streamers / plan->streamed_tiles * m->w->stream_part;
 }
 
 static void list_traits(const model *m, const wm_device *device, const wm_plan *plan, const column *sum,
@@ -195,38 +236,46 @@ static void list_traits(const model *m, const wm_device *device, const wm_plan *
         m->steps / c->stages,
         device->memory_gb_per_s,
     };
+    const bool is_broad = c->kernel == KERNEL_BROAD;
+    const wm_spec *spec = &plan->spec;
     const double shares[] = {
         f->tensor_ns / f->total_ns,
         waves / ceil(waves),
         rows / sum->tile_rows / wm_worker_rows(m->tiling),
         p->n / f->cols / wm_worker_cols(m->tiling),
         f->blocks / device->sms / ceil(f->blocks / device->sms),
-        c->kernel == KERNEL_SKINNY,
+        is_broad ? plan->streamers > 0 : c->kernel == KERNEL_SKINNY,
         c->pair == PAIR_ACROSS,
         c->pair == PAIR_DOWN,
         c->split > 1,
         c->split % 3 == 0,
         m->shape.consumers == 3,
-        m->shape.pieces == 2,
-        m->shape.scale_cols < 64,
-        p->a_type == TYPE_BF16,
-        p->layout == LAYOUT_DENSE,
-        p->layout == LAYOUT_MASKED,
+        is_broad ? spec->b_transposed : m->shape.pieces == 2,
+        is_broad ? c->tile_n % 64 != 0 : m->shape.scale_cols < 64,
+        is_broad ? wm_is_fp8(p->b_type) : wm_quantizes(p),
+        wm_is_dense(p->layout) + (p->layout == LAYOUT_K_SHARES),
+        is_broad ? plan->streamers && plan->streamers % plan->streamed_tiles : p->layout == LAYOUT_MASKED,
     };
     _Static_assert(WM_COUNT(sizes) + WM_COUNT(shares) == CORRECTION_INPUTS, "one trait for each input");
-    for (size_t i = 0; i < WM_COUNT(sizes); i++)
-        traits[i] = logf((float)sizes[i]);
-    for (size_t i = 0; i < WM_COUNT(shares); i++)
-        traits[WM_COUNT(sizes) + i] = (float)shares[i];
+    wm_list_traits(sizes, WM_COUNT(sizes), shares, WM_COUNT(shares), traits);
 }
 
-wm_estimate wm_sm90_formula(const wm_problem *p, const wm_device *device, const wm_cost_weights *w,
+wm_estimate wm_sm90_formula(const wm_problem *problem, const wm_device *device, const wm_cost_weights *w,
                             const wm_plan *plan) {
+    /* A step of 128 bytes takes the tensor cores as long in every type, so K is counted in bytes from here on. */
+    wm_problem in_bytes = *problem;
+    in_bytes.k = (i32)fmin(LARGEST_DIMENSION,
+                           (double)wm_group_depth(problem) * (i32)LINE_BYTES / wm_sm90_shape_of(plan->spec).step_depth);
+    const wm_problem *p = &in_bytes;
     const wm_config *c = &plan->config;
     findings f = {.blocks = (double)plan->workers * plan->cluster_blocks};
+    if (c->split > 1 && !wm_is_dense(p->layout)) /* Clusters that find no tile end at once. */
+        f.blocks = fmin(f.blocks, (p->groups * fmax(1, 0.5 + (double)p->group_rows / c->tile_m)) *
+                                      wm_ceil_div(p->n, c->tile_n) * c->split);
     const double per_sm = blocks_per_sm(w, c, f.blocks, device->sms);
     const double crowding = (c->split > 1 ? w->cluster_crowding : w->crowding) * fmin(1, f.blocks / device->sms);
     model m = {.problem = p,
+               .plan = plan,
                .config = c,
                .w = w,
                .shape = wm_sm90_shape_of(plan->spec),
@@ -238,18 +287,19 @@ wm_estimate wm_sm90_formula(const wm_problem *p, const wm_device *device, const 
     f.cols = wm_ceil_div(p->n, wm_worker_cols(m.tiling));
     f.tiles = sum.tile_rows * f.cols;
 
-    const double loaded_rows = p->layout == LAYOUT_DENSE ? p->m : sum.slabs * wm_slab_rows(m.tiling);
+    const double loaded_rows = wm_is_dense(p->layout) ? (double)p->m * p->groups : sum.slabs * wm_slab_rows(m.tiling);
     const double l2_kb =
         (loaded_rows * f.cols + sum.tile_rows * p->n) * p->k / 1024 * (c->split > 1 ? w->l2_unshared : 1);
     f.l2_ns = l2_kb * w->l2;
     f.tensor_ns =
-        c->kernel == KERNEL_TALL ? sum.slabs * p->n * p->k / (double)SCALE_BLOCK * w->tensor / device->sms : 0;
+        c->kernel != KERNEL_SKINNY ? sum.slabs * p->n * p->k / (double)SCALE_BLOCK * w->tensor / device->sms : 0;
     f.worker_ns = busiest_worker_ns(&m, &sum, f.cols, plan->workers) * (1 + w->overflow * fmax(0, per_sm - c->room));
-    f.sm_ns = overlap(f.worker_ns, f.l2_ns, w->unit_blend) + w->power * f.tensor_ns * f.tensor_ns / f.worker_ns +
+    f.sm_ns = wm_overlap(f.worker_ns, f.l2_ns, w->unit_blend) + w->power * f.tensor_ns * f.tensor_ns / f.worker_ns +
               l2_kb * w->l2_power;
     add_memory_time(&m, device, &sum, &f);
-    f.total_ns = fixed_ns(&m, f.blocks * 2 <= device->sms * c->room) + overlap(f.sm_ns, f.memory_ns, w->memory_blend) +
-                 w->in_turn * fmin(f.sm_ns, f.memory_ns);
+    f.total_ns = fixed_ns(&m, f.blocks * 2 <= device->sms * c->room) +
+                 wm_overlap(f.sm_ns, f.memory_ns, w->memory_blend) + w->in_turn * fmin(f.sm_ns, f.memory_ns) +
+                 stream_ns(&m);
 
     wm_estimate estimate = {.microseconds = f.total_ns / 1e3, .is_memory_bound = f.memory_ns > f.sm_ns};
     list_traits(&m, device, plan, &sum, &f, estimate.traits);
@@ -258,16 +308,19 @@ wm_estimate wm_sm90_formula(const wm_problem *p, const wm_device *device, const 
 
 void wm_sm90_estimate(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
     plan->reason = "there is nothing to do";
-    if (problem->m == 0 || problem->n == 0 || problem->groups == 0)
+    if (wm_is_empty(problem))
         return;
-    const wm_estimate estimate = wm_sm90_formula(problem, device, &FITTED, plan);
-    plan->estimated_us = estimate.microseconds * wm_correction(estimate.traits);
+    const bool is_broad = plan->config.kernel == KERNEL_BROAD;
+    const wm_estimate estimate = wm_sm90_formula(problem, device, is_broad ? &BROAD : &SCALED, plan);
+    plan->estimated_us =
+        estimate.microseconds * wm_correction(is_broad ? BROAD_NETWORK : SCALED_NETWORK, estimate.traits);
     /* Many groups with hundreds of rows each may as well be a buffer sized for the worst case: suit both. */
-    if (problem->may_be_padding && problem->groups >= 16 && problem->group_rows >= 512) {
+    if (!is_broad && problem->may_be_padding && problem->groups >= 16 && problem->group_rows >= 512) {
         wm_problem sparse = *problem;
         sparse.group_rows /= 8;
-        const wm_estimate if_sparse = wm_sm90_formula(&sparse, device, &FITTED, plan);
-        plan->estimated_us = sqrt(plan->estimated_us * if_sparse.microseconds * wm_correction(if_sparse.traits));
+        const wm_estimate if_sparse = wm_sm90_formula(&sparse, device, &SCALED, plan);
+        plan->estimated_us =
+            sqrt(plan->estimated_us * if_sparse.microseconds * wm_correction(SCALED_NETWORK, if_sparse.traits));
     }
     plan->reason = estimate.is_memory_bound ? "bound by memory" : "bound by the SMs";
 }

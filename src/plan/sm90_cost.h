@@ -4,16 +4,10 @@
 #include "plan/plan.h"
 
 typedef struct {
-#define WEIGHT(name, value, meaning) double name;
+#define WEIGHT(name, scaled, broad, meaning) double name;
 #include "plan/sm90_weights.h"
 #undef WEIGHT
 } wm_cost_weights;
-
-typedef struct {
-    double microseconds;
-    bool is_memory_bound;
-    float traits[CORRECTION_INPUTS]; /* what wm_correction takes */
-} wm_estimate;
 
 /* By the formula alone. The problem is not empty. */
 wm_estimate wm_sm90_formula(const wm_problem *problem, const wm_device *device, const wm_cost_weights *weights,

@@ -21,9 +21,37 @@ static const struct {
     {" sms=", offsetof(wm_tuned_plan, sms)},
 };
 
-const char *wm_operation_name(i32 layout) {
-    static const char *const NAMES[] = {"fp8-gemm", "fp8-contiguous", "fp8-offsets", "fp8-masked"};
-    return NAMES[layout];
+wm_tuned_plan wm_tuning_key(const wm_problem *p, const wm_device *device) {
+    static const char *const SCALED[] = {"fp8-gemm", "fp8-contiguous", "fp8-offsets", "fp8-masked"};
+    wm_tuned_plan key = {"", p->group_rows, p->n, p->k, p->groups, wm_usable_sms(p, device), {0}};
+    if (p->scaling == SCALING_BLOCKS && p->layout <= LAYOUT_MASKED) {
+        snprintf(key.operation, sizeof key.operation, "%s", SCALED[p->layout]);
+    } else {
+        const char *name = p->layout == LAYOUT_K_SHARES ? "hc-prenorm"
+                           : p->layout == LAYOUT_TABLE  ? "grouped-gemm"
+                           : wm_groups_k(p->layout)     ? "k-grouped-gemm"
+                           : wm_is_dense(p->layout)     ? "gemm"
+                                                        : "segment-gemm";
+        /* The bits of b's type; then for a and b, whether elements are adjacent along K, across it, or unaligned. */
+        snprintf(key.operation, sizeof key.operation, "%s:%d%c%c", name, 8 * wm_type_bytes(p->b_type),
+                 "kmuu"[p->a_form], "knuu"[p->b_form]);
+    }
+    return key;
+}
+
+/* Reads up to the first blank. */
+static bool read_operation(const char **line, wm_tuned_plan *entry) {
+    static const char *const NAMES[] = {"fp8-gemm ",     "fp8-contiguous ", "fp8-offsets ",    "fp8-masked ", "gemm:",
+                                        "segment-gemm:", "grouped-gemm:",   "k-grouped-gemm:", "hc-prenorm:"};
+    const size_t length = strcspn(*line, " ");
+    bool is_known = false;
+    for (size_t i = 0; i < WM_COUNT(NAMES); i++)
+        is_known = is_known || !strncmp(*line, NAMES[i], strlen(NAMES[i]));
+    if (!is_known || length >= sizeof entry->operation)
+        return false;
+    memcpy(entry->operation, *line, length);
+    *line += length;
+    return true;
 }
 
 wm_status wm_add_tuned_plan(wm_tuning *tuning, const wm_tuned_plan *entry) {
@@ -42,10 +70,8 @@ wm_status wm_add_tuned_plan(wm_tuning *tuning, const wm_tuned_plan *entry) {
 }
 
 static wm_status parse_entry(const char *line, wm_tuning *tuning) {
-    wm_tuned_plan entry = {0};
-    while (entry.layout <= LAYOUT_MASKED && !wm_skip(&line, wm_operation_name(entry.layout)))
-        entry.layout++;
-    bool is_right = entry.layout <= LAYOUT_MASKED;
+    wm_tuned_plan entry = {.n = 0};
+    bool is_right = read_operation(&line, &entry);
     for (size_t i = 0; is_right && i < WM_COUNT(FIELDS); i++) {
         int64_t value = 0;
         is_right = wm_skip(&line, FIELDS[i].label) && wm_read_number(&line, INT32_MAX, &value);
@@ -119,7 +145,7 @@ void wm_write_tuning(const wm_tuning *tuning, const wm_device *device, wm_text *
         const wm_tuned_plan *entry = &tuning->entries[i];
         char name[sizeof((wm_plan_info *)0)->name];
         wm_name_config(&entry->config, name, sizeof name);
-        wm_append(text, "%s", wm_operation_name(entry->layout));
+        wm_append(text, "%s", entry->operation);
         for (size_t j = 0; j < WM_COUNT(FIELDS); j++)
             wm_append(text, "%s%d", FIELDS[j].label, *(const i32 *)((const char *)entry + FIELDS[j].offset));
         wm_append(text, " %s\n", name);
@@ -131,11 +157,11 @@ void wm_write_tuning(const wm_tuning *tuning, const wm_device *device, wm_text *
 static bool covers(i32 tuned, i32 wanted) { return tuned >= wanted && tuned - wanted <= wanted / 4; }
 
 const wm_config *wm_find_tuned_plan(const wm_tuning *tuning, const wm_problem *problem, const wm_device *device) {
-    const wm_tuned_plan *nearest = NULL;
+    const wm_tuned_plan key = wm_tuning_key(problem, device), *nearest = NULL;
     for (size_t i = 0; i < tuning->count; i++) {
         const wm_tuned_plan *e = &tuning->entries[i];
-        if (e->layout == problem->layout && e->n == problem->n && e->k == problem->k && e->groups == problem->groups &&
-            e->sms == wm_usable_sms(problem, device) && covers(e->group_rows, problem->group_rows) &&
+        if (!strcmp(e->operation, key.operation) && e->n == key.n && e->k == key.k && e->groups == key.groups &&
+            e->sms == key.sms && covers(e->group_rows, key.group_rows) &&
             (!nearest || e->group_rows < nearest->group_rows))
             nearest = e;
     }

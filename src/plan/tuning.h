@@ -7,7 +7,8 @@
 #include "plan/problem.h"
 
 typedef struct {
-    i32 layout, group_rows, n, k, groups;
+    char operation[32]; /* such as "fp8-masked" or "gemm:16kn", padded with zeros */
+    i32 group_rows, n, k, groups;
     i32 sms; /* that the call was allowed */
     wm_config config;
 } wm_tuned_plan;
@@ -18,8 +19,8 @@ typedef struct {
     size_t count;
 } wm_tuning;
 
-/* The command-line name of a layout's operation, such as "fp8-masked". */
-const char *wm_operation_name(i32 layout);
+/* The entry for a problem, all but its config. */
+wm_tuned_plan wm_tuning_key(const wm_problem *problem, const wm_device *device);
 
 /* All or nothing: on failure the tuning is left empty. `text` has `bytes` before its NUL, and is cut up. */
 wm_status wm_parse_tuning(char *text, size_t bytes, const wm_device *device, wm_tuning *tuning);

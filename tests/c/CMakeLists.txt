@@ -1,5 +1,5 @@
-# Each is a program that exits with 0 if all its checks hold. The first two reach inside the library.
-foreach(name schedule planner)
+# Each is a program that exits with 0 if all its checks hold. The first three reach inside the library.
+foreach(name schedule schedule_of_k planner)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE warpmill_static warpmill_internals)
   add_test(NAME ${name} COMMAND test_${name})

@@ -1,11 +1,11 @@
-/* Compiles the quantisers and the scale converter, which the public API only compiles on a GPU, and prints the logs.
+/* Compiles the kernels whose logs the public API does not give, and prints those.
  * Usage: helper_kernels [HOW_MANY] */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/error.h"
 #include "jit/jit.h"
-#include "shared/numbers.h"
+#include "shared/params.h"
 
 int main(int count, char **words) {
     static const wm_spec SPECS[] = {
@@ -14,6 +14,10 @@ int main(int count, char **words) {
         {.kernel = KERNEL_QUANTIZE, .tile_m = 128, .tile_n = 128, .a_type = TYPE_FP32, .d_type = TYPE_E4M3},
         {.kernel = KERNEL_QUANTIZE, .tile_m = 128, .tile_n = 1, .a_type = TYPE_FP16, .d_type = TYPE_E5M2},
         {.kernel = KERNEL_QUANTIZE, .a_type = TYPE_BF16, .d_type = TYPE_E4M3},
+        {.kernel = KERNEL_PAD_OFFSETS},
+        {.kernel = KERNEL_UPLOAD},
+        {.kernel = KERNEL_ADD_PARTS, .d_type = TYPE_BF16, .c_type = TYPE_FP32, .activation = ACT_GELU, .depth = 36},
+        {.kernel = KERNEL_ADD_PARTS, .a_type = TYPE_FP64, .depth = 1},
     };
     const size_t most = count > 1 ? strtoul(words[1], NULL, 10) : SIZE_MAX;
     for (size_t i = 0; i < 2 * WM_COUNT(SPECS) && i < most; i++) {

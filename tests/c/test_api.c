@@ -84,6 +84,62 @@ static void check_larger_structs(void) {
           count);
 }
 
+static void expect_refusal(wm_status status, const char *words) {
+    CHECK(status != WM_OK && strstr(wm_last_error(), words) && d == -1, "\"%s\", not \"%s\"", wm_last_error(), words);
+}
+
+static void check_gemm(void) {
+    float x = 3, y = 5, c = 7;
+    const double alpha = 2, beta = -1;
+    wm_gemm_args args = {sizeof args, .a = row(&x, WM_FP32, 1), row(&y, WM_FP32, 1), row(&d, WM_FP32, 1),
+                         row(&c, WM_FP32, 1)};
+    CHECK(wm_gemm(&args, NULL, NULL) == WM_OK && d == 15, "alpha and beta left out give %g", (double)d);
+    args.alpha = &alpha;
+    args.beta = &beta;
+    CHECK(wm_gemm(&args, NULL, NULL) == WM_OK && d == 23, "d is %g", (double)d);
+    int64_t bytes = -1;
+    CHECK(wm_gemm_workspace(&args, NULL, &bytes) == WM_OK && bytes == 0, "the CPU needs no workspace");
+
+    d = -1;
+#define GEMM_REFUSED(change, words)                                                                                    \
+    do {                                                                                                               \
+        wm_gemm_args bad = args;                                                                                       \
+        bad.change;                                                                                                    \
+        expect_refusal(wm_gemm(&bad, NULL, NULL), words);                                                              \
+    } while (0)
+    GEMM_REFUSED(layout = 8, "layout is 8");
+    GEMM_REFUSED(activation = 8, "activation is 8");
+    GEMM_REFUSED(schedule = -1, "schedule is -1");
+    GEMM_REFUSED(flags = WM_A_IS_COLUMN_MAJOR, "args.flags is 0x2");
+    GEMM_REFUSED(workspace_bytes = -1, "workspace_bytes is -1");
+    GEMM_REFUSED(a.type = 42, "a has type 42");
+    GEMM_REFUSED(weight_index = row(&x, WM_INT32, 1), "weight_index has type INT32: it must be left out");
+    expect_refusal(wm_gemm_workspace(&args, NULL, NULL), "bytes is NULL");
+
+    wm_grouped_gemm_args grouped = {sizeof grouped, .count = 1, &args.a, &args.b, NULL, NULL};
+    expect_refusal(wm_grouped_gemm(&grouped, NULL, NULL), "d is NULL");
+    wm_gemm_problem problem = {1, 1, 1, {&x, 1, 1}, {&y, 1, 1}, {NULL, 0, 0}, {&d, 1, 1}};
+    grouped.table = row(&problem, WM_INT64, sizeof problem / sizeof(int64_t));
+    expect_refusal(wm_grouped_gemm(&grouped, NULL, NULL), "as there is a table");
+    grouped = (wm_grouped_gemm_args){sizeof grouped, .table = grouped.table, WM_FP32, WM_FP32, WM_NONE, WM_FP32};
+    CHECK(wm_grouped_gemm(&grouped, NULL, NULL) == WM_OK && d == 15, "%s", wm_last_error());
+}
+
+/* Without a workspace, no plan may need one. */
+static void check_workspace_is_optional(void) {
+    const wm_tensor left = {.type = WM_BF16, .rank = 2, .shape = {256, 65536}, .strides = {65536, 1}};
+    const wm_tensor right = {.type = WM_BF16, .rank = 2, .shape = {65536, 256}, .strides = {1, 65536}};
+    wm_gemm_args args = {
+        sizeof args, .a = left, right, {.type = WM_BF16, .rank = 2, .shape = {256, 256}, .strides = {256, 1}}};
+    for (int has_workspace = 0; has_workspace < 2; has_workspace++) {
+        wm_plan_info plan = WM_INIT(wm_plan_info);
+        size_t count;
+        args.workspace_bytes = has_workspace ? 1 << 26 : 0;
+        CHECK(wm_gemm_plans(&args, NULL, "sm_90a", &plan, 1, &count) == WM_OK, "%s", wm_last_error());
+        CHECK((plan.workspace_bytes > 0) == has_workspace, "%s", plan.name);
+    }
+}
+
 int main(void) {
     memset(a, ONE_IN_E4M3, K);
     memset(b, ONE_IN_E4M3, K);
@@ -91,6 +147,8 @@ int main(void) {
     expect(&args, NULL, WM_OK, "");
     check_bad_input();
     check_larger_structs();
+    check_gemm();
+    check_workspace_is_optional();
     CHECK(wm_version() == WM_VERSION_MAJOR * 10000 + WM_VERSION_MINOR * 100 + WM_VERSION_PATCH, "%u", wm_version());
     return 0;
 }

@@ -39,6 +39,28 @@ static wm_problem random_problem(void) {
     return p;
 }
 
+/* The same sizes, for any of the other operations. */
+static wm_problem random_gemm(void) {
+    wm_problem p = random_problem();
+    p.layout = 1 + random_below(LAYOUT_TABLE);
+    p.groups = 1 + random_below(2 << random_below(8));
+    p.group_rows = wm_guess_group_rows(&p, 0);
+    p.scaling = SCALING_NONE;
+    p.b_scale_per_row = false;
+    p.a_type = p.b_type = RANDOM_OF(TYPE_BF16, TYPE_BF16, TYPE_FP16, TYPE_TF32, TYPE_E4M3, TYPE_FP32, TYPE_FP64);
+    p.a_form = RANDOM_OF(FORM_ALONG_K, FORM_ALONG_K, FORM_ACROSS_K, FORM_ODD_ALONG_K);
+    p.b_form = RANDOM_OF(FORM_ALONG_K, FORM_ALONG_K, FORM_ACROSS_K, FORM_ODD_ACROSS_K);
+    p.activation = RANDOM_OF(ACT_NONE, ACT_GELU);
+    p.schedule = p.layout == LAYOUT_BATCH && !p.batch_invariant ? random_below(4) : WM_ANY_SCHEDULE;
+    p.has_workspace = p.layout == LAYOUT_BATCH && (p.schedule || random_below(2));
+    if (p.layout == LAYOUT_K_SHARES) {
+        p.a_type = TYPE_BF16;
+        p.b_type = TYPE_TF32;
+        p.c_type = TYPE_NONE;
+    }
+    return p;
+}
+
 static void check_limits(const wm_problem *p, const wm_device *device, const wm_plan *plan) {
     const wm_config *c = &plan->config;
     char name[sizeof((wm_plan_info *)0)->name];
@@ -53,30 +75,36 @@ static void check_limits(const wm_problem *p, const wm_device *device, const wm_
           wm_last_error());
     CHECK(!memcmp(&again.config, c, sizeof *c) && !memcmp(&again.spec, &plan->spec, sizeof again.spec),
           "%s names another plan", name);
-    if (c->kernel == KERNEL_GENERAL)
+    CHECK(plan->workspace_bytes <= (p->has_workspace ? 64 << 20 : 0) && plan->streamers <= plan->workers, "%s", name);
+    CHECK(!p->batch_invariant || (c->split <= 1 && !plan->streamers), "%s", name);
+    CHECK(plan->shared_bytes <= device->shared_bytes && plan->threads <= 1024, "%s", name);
+    if (!wm_is_sm90(c->kernel))
         return;
 
     const wm_sm90_shape s = wm_sm90_shape_of(plan->spec);
     CHECK(c->room * (plan->shared_bytes + 1024) <= device->shared_bytes + 1024, "%s", name);
     CHECK(c->room * s.threads * s.entry_registers <= 65536 && plan->cluster_blocks <= 8, "%s", name);
-    CHECK(s.consumers * s.consumer_registers + s.loader_registers <= (s.consumers + 1) * s.entry_registers, "%s", name);
+    const i32 groups = s.threads / 128, loaders = groups - s.consumers;
+    CHECK(s.consumers * s.consumer_registers + loaders * s.loader_registers <= groups * s.entry_registers, "%s", name);
     CHECK(s.stage_bytes % 1024 == 0 && s.a_bytes % 1024 == 0 && s.staging_bytes % 1024 == 0 && s.scale_bytes % 16 == 0,
           "%s", name);
-    CHECK(c->stages >= (p->a_type == TYPE_BF16 ? QUANTIZER_WARPS : 2) && c->stages <= MAX_STAGES, "%s", name);
-    CHECK(c->split == 1 || (!p->batch_invariant && c->split <= wm_ceil_div(p->k, SCALE_BLOCK)), "%s", name);
+    CHECK(c->stages >= (wm_quantizes(p) ? FEEDER_WARPS : 2) && c->stages <= MAX_STAGES, "%s", name);
+    CHECK(c->split == 1 || c->split <= wm_ceil_div(p->k, s.step_depth), "%s", name);
 }
 
 static void check_random_problems(const wm_device *device) {
-    for (int round = 0; round < 3000; round++) {
-        const wm_problem p = random_problem();
+    for (int round = 0; round < 6000; round++) {
+        const wm_problem p = round % 2 ? random_gemm() : random_problem();
         wm_plan *plans;
         size_t count;
         CHECK(wm_list_plans(&p, device, &plans, &count) == WM_OK, "%s", wm_last_error());
+        CHECK(count > 0, "round %d has no plan", round);
         for (size_t i = 0; i < count; i++)
             check_limits(&p, device, &plans[i]);
         const wm_plan best = wm_best_plan(&p, device);
-        CHECK((best.config.kernel == KERNEL_GENERAL) == (p.k == 0), "round %d: tensor cores must take all but K = 0",
-              round);
+        const bool is_general = best.config.kernel == KERNEL_GENERAL;
+        if (p.a_type != TYPE_FP32 && p.a_type != TYPE_FP64 && (p.k || p.scaling == SCALING_BLOCKS))
+            CHECK(is_general == (p.k == 0), "round %d: tensor cores must take all but K = 0", round);
         free(plans);
     }
 }

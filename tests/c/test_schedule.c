@@ -91,7 +91,7 @@ static void visit(const job *j, wm_tiling t, wm_tile tile) {
     CHECK((tile.rows || t.pair == PAIR_DOWN) && (tile.col < j->problem.n || t.pair == PAIR_ACROSS), "an empty tile");
     CHECK(!tile.rows || (tile.row >= 0 && tile.row + tile.rows <= j->problem.m), "rows from %d", tile.row);
     /* The loader's second tensor map relies on this. */
-    CHECK(!tile.rows || !wm_boxes_are_aligned(t.layout) || tile.row % wm_slab_rows(t) == 0, "row %d", tile.row);
+    CHECK(!tile.rows || !wm_rows_are_aligned(t.layout) || tile.row % wm_slab_rows(t) == 0, "row %d", tile.row);
     const i32 first = wm_row_group(t.layout, tile.group) * j->problem.m + tile.row;
     for (i32 row = first; row < first + tile.rows; row++) {
         CHECK(j->group_of_row[row] == tile.group, "row %d is given to group %d", row, tile.group);
@@ -120,11 +120,11 @@ static i32 walk_worker(const job *j, const wm_schedule *s, wm_tiling t, i32 work
 
 static void check_plan(const job *j, const wm_plan *plan) {
     const wm_problem *p = &j->problem;
-    const wm_tiling t = {p->layout, plan->config.tile_m, plan->config.tile_n, false, plan->config.pair};
+
     u32 status = 0;
     wm_schedule s = {
         .index = j->index, .index_stride = 1, .status = &status, .m = p->m, .n = p->n, .groups = p->groups};
-    wm_plan_schedule(plan, p->layout, &s);
+    const wm_tiling t = wm_plan_schedule(p, plan, &s);
     memset(visits, 0, (size_t)j->rows * sizeof visits[0]);
     for (i32 worker = 0; worker < plan->workers; worker++) {
         const i32 tiles = walk_worker(j, &s, t, worker);
@@ -141,7 +141,7 @@ static void check_plan(const job *j, const wm_plan *plan) {
 
 /* Tile numbers and row indices at their limits. */
 static void check_largest_problem(void) {
-    const wm_tiling t = {LAYOUT_DENSE, 256, 128, false, PAIR_NONE};
+    const wm_tiling t = {.layout = LAYOUT_DENSE, .tile_m = 256, .tile_n = 128};
     wm_schedule s = {.m = INT32_MAX - 65535, .n = 128, .groups = 1, .workers = 131, .band = 7};
     wm_cut_dense(&s, t, 2);
     i64 rows = 0, last_end = 0;

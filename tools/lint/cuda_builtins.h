@@ -31,15 +31,24 @@ __device__ uint4 make_uint4(unsigned, unsigned, unsigned, unsigned);
 __device__ float2 make_float2(float, float);
 __device__ float4 make_float4(float, float, float, float);
 __device__ float fmaf(float, float, float), fmaxf(float, float), fabsf(float), __uint_as_float(unsigned);
-__device__ unsigned __float_as_uint(float), __ballot_sync(unsigned, int), min(unsigned, unsigned);
+__device__ unsigned __byte_perm(unsigned, unsigned, unsigned), __float_as_uint(float), __ballot_sync(unsigned, int),
+    min(unsigned, unsigned);
 __device__ unsigned atomicOr(unsigned *, unsigned), atomicMax(unsigned *, unsigned);
-__device__ int __ffs(int), __reduce_min_sync(unsigned, int);
+__device__ int __any_sync(unsigned, int), __ffs(int), __reduce_min_sync(unsigned, int);
 __device__ unsigned long __cvta_generic_to_shared(const void *);
 __device__ void __syncwarp();
 __device__ bool isnan(float);
+__device__ float erff(float), tanhf(float), __expf(float), __saturatef(float), __fdividef(float, float);
+__device__ float __fmul_rn(float, float), __fadd_rn(float, float), fma(float, float, float);
+__device__ double fma(double, double, double), fmin(double, double), fmax(double, double);
+__device__ double erf(double), exp(double), tanh(double), rint(double);
+template <typename T> __device__ T __shfl_up_sync(unsigned, T, unsigned);
 template <typename T> __device__ T __shfl_sync(unsigned, T, int);
 template <typename T> __device__ T __shfl_xor_sync(unsigned, T, int);
 
 #include "shared/spec.h"
 static constexpr wm_spec SPEC = LINT_SPEC;
-static inline __device__ void wgmma(float *, u64, u64, i32) {}
+#define WGMMA_SUMS(d) "+f"(d[0])
+#define WGMMA(a, b, add) ""
+#define WGMMA_INPUT_8 "%9"
+typedef float WM_SUM_TYPE;

@@ -1,0 +1,103 @@
+#include "verify.h"
+
+#include <float.h>
+#include <string.h>
+
+#include "driver/stopwatch.h"
+#include "shared/elements.h"
+
+enum { SAMPLES = 4096 };
+
+typedef struct {
+    double sum, magnitude, squares; /* of the products, of their magnitudes, and of a's values squared */
+} reference;
+
+static reference reference_at(const wm_gemm_params *p, i32 group, i32 row, i32 col) {
+    const wm_schedule *s = &p->schedule;
+    wm_tile range = {.depth = s->k};
+    if (p->tiling.layout == LAYOUT_K_SHARES)
+        wm_take_depth(&range, (u32)group, wm_divisor_of((u32)s->groups), K_SHARE_UNIT);
+    if (p->tiling.layout == LAYOUT_K_OFFSETS) {
+        range.first_k = wm_index_at(s, p->tiling, group);
+        range.depth = wm_index_at(s, p->tiling, group + 1) - range.first_k;
+    }
+    reference r = {0};
+    for (i32 first = range.first_k, end = first + range.depth; first < end; first += SCALE_BLOCK) {
+        const float a_scale = wm_a_scale(p, group, row, first);
+        const double scale = (double)a_scale * wm_b_scale(p, group, col, first);
+        for (i32 k = first; k < wm_min(end, first + SCALE_BLOCK); k++) {
+            const double a =
+                wm_quantizes_a(p) ? wm_a_value(p, group, row, k, a_scale) : wm_get_wide(&p->a, group, row, k);
+            const double product = scale * a * wm_get_wide(&p->b, group, col, k);
+            r.sum += product;
+            r.magnitude += fabs(product);
+            r.squares += a * a;
+        }
+    }
+    return r;
+}
+
+static wm_status compare(const char *what, const i32 place[3], double actual, double expected, double bound) {
+    if (fabs(actual - expected) <= bound)
+        return WM_OK;
+    return WM_FAIL(WM_DRIVER_ERROR, "WRONG %s in group %d, row %d, column %d: %g where FP64 gives %g", what, place[0],
+                   place[1], place[2], actual, expected);
+}
+
+static wm_status compare_sample(const workload *w, const wm_gemm_params *p, double *relative_error, int64_t *checked) {
+    const double rounding = p->d.type == WM_BF16   ? 0x1p-7
+                            : p->d.type == WM_FP16 ? 0x1p-10
+                            : p->d.type == WM_FP32 ? 0x1p-20
+                                                   : 0x1p-48;
+    const double summing = wm_sums_in_fp64(p->a.type) ? 0x1p-44
+                           : !w->is_on_gpu            ? 0x1p-18
+                           : wm_is_fp8(p->b.type)     ? 0x1p-9
+                                                      : 0x1p-16;
+    double error_squares = 0, squares = DBL_MIN;
+    uint64_t state = 2;
+    for (int i = 0; i < SAMPLES && w->valid_rows && p->schedule.n; i++, ++*checked) {
+        int64_t at = w->rows * i / SAMPLES;
+        while (w->row_groups[at] < 0)
+            at = (at + 1) % w->rows;
+        const i32 group = w->row_groups[at], row = (i32)(at % p->schedule.m),
+                  col = (i32)(next_random(&state) % (u32)p->schedule.n), place[] = {group, row, col};
+        const reference r = reference_at(p, group, row, col);
+        const double expected = wm_result_of(p, group, row, col, r.sum), actual = wm_get_wide(&p->d, group, row, col);
+        const double bound = summing * r.magnitude * wm_alpha_of(p, p->scaling) + rounding * (fabs(expected) + 1e-3) +
+                             (p->activation || p->c.type || p->bias.type) * 0x1p-20;
+        WM_TRY(compare("RESULT", place, actual, expected, bound + (p->d.type == WM_INT32) * 0.5));
+        if (p->squares.type)
+            WM_TRY(
+                compare("SUM OF SQUARES", place, wm_get(&p->squares, group, row, 0), r.squares, 0x1p-14 * r.squares));
+        error_squares += (actual - expected) * (actual - expected);
+        squares += expected * expected;
+    }
+    *relative_error = sqrt(error_squares / squares);
+    return WM_OK;
+}
+
+static wm_status copy_outputs(const workload *w, const operands *to, const operands *from) {
+    static const int OUTPUTS[] = {D, SQUARES};
+    for (size_t i = 0; w->is_on_gpu && i < WM_COUNT(OUTPUTS); i++)
+        if (from->at[OUTPUTS[i]].type)
+            WM_TRY(wm_driver_copy(to->at[OUTPUTS[i]].data, from->at[OUTPUTS[i]].data,
+                                  tensor_bytes(&from->at[OUTPUTS[i]])));
+    return WM_OK;
+}
+
+wm_status check_workload(workload *w, const wm_options *options, double *relative_error, int64_t *checked) {
+    request as_segments = *w->request;
+    wm_call on_host;
+    wm_plan_info plan;
+    *checked = 0;
+    as_segments.kind = as_segments.kind == GROUPED_GEMM ? GEMM : as_segments.kind;
+    WM_TRY(lower_request(&as_segments, &w->host, NULL, true, &on_host));
+    /* NaN, so that an element that is never written shows. */
+    memset(w->host.at[D].data, 0xFF, tensor_bytes(&w->host.at[D]));
+    WM_TRY(copy_outputs(w, &w->run, &w->host));
+    if (w->is_on_gpu)
+        WM_TRY(plan_workload(w, options, &plan));
+    WM_TRY(run_workload(w, options, 0, NULL));
+    WM_TRY(copy_outputs(w, &w->host, &w->run));
+    return compare_sample(w, &on_host.params, relative_error, checked);
+}

@@ -1,0 +1,162 @@
+/* The role that replaces TMA where no tensor map will do: for strides that are odd or that only the device knows, and
+ * for operands that must be transposed. A warpgroup writes the same swizzled lines that TMA would. */
+#pragma once
+#include "parts/pipeline.h"
+#include "ptx/copy.h"
+
+enum {
+    ITEM_BYTES = LINE_BYTES / STEP_DEPTH,
+    UNIT_ITEMS = 16 / ITEM_BYTES,                 /* a unit is 16 bytes of a line */
+    LINES_AT_ONCE = FEEDER_WARPS * 32 / 8,        /* each thread has one unit of them */
+    UNITS_IN_FLIGHT = wm_min(4, 32 / UNIT_ITEMS), /* of a thread that loads item by item */
+};
+
+/* Part of an operand, as lines of shared memory. Strides are in items, and items past `items` become zero. */
+typedef struct {
+    const char *from;
+    i64 line_stride, item_stride;
+    i32 lines, items;
+} patch;
+
+WM_INLINE u32 unit_offset(i32 line, i32 unit) { return line * LINE_BYTES + (unit ^ line % 8) * 16; }
+
+WM_INLINE void copy_vectors(u32 to, patch p, i32 lines_to_write, i32 thread) {
+    const i32 unit = thread % 8, bytes = wm_max(0, wm_min(UNIT_ITEMS, p.items - unit * UNIT_ITEMS)) * ITEM_BYTES;
+    const char *from = p.from + thread / 8 * p.line_stride * ITEM_BYTES + unit * 16;
+    to += unit_offset(thread / 8, unit);
+    for (i32 line = thread / 8; line < lines_to_write; line += LINES_AT_ONCE) {
+        vector_load(to, from, line < p.lines ? bytes : 0);
+        to += LINES_AT_ONCE * LINE_BYTES;
+        from += LINES_AT_ONCE * p.line_stride * ITEM_BYTES;
+    }
+}
+
+WM_INLINE u32 load_item(const char *from) {
+    return ITEM_BYTES == 1 ? *(const u8 *)from : ITEM_BYTES == 2 ? *(const u16 *)from : *(const u32 *)from;
+}
+
+WM_INLINE uint4 pack_unit(const u32 *items) {
+    u32 words[4] = {};
+    WM_UNROLL
+    for (i32 i = 0; i < UNIT_ITEMS; i++)
+        words[i * ITEM_BYTES / 4] |= ITEM_BYTES == 4 ? wm_to_tf32(items[i]) : items[i] << i * ITEM_BYTES % 4 * 8;
+    return make_uint4(words[0], words[1], words[2], words[3]);
+}
+
+WM_INLINE void copy_items(u32 to, patch p, i32 lines_to_write, i32 thread) {
+    /* Neighbouring lanes go the way that memory does. */
+    const bool goes_down = p.line_stride < p.item_stride;
+    const i32 unit = goes_down ? thread / LINES_AT_ONCE : thread % 8, valid = p.items - unit * UNIT_ITEMS;
+    WM_ROLLED
+    for (i32 top = goes_down ? thread % LINES_AT_ONCE : thread / 8; top < lines_to_write;
+         top += UNITS_IN_FLIGHT * LINES_AT_ONCE) {
+        u32 items[UNITS_IN_FLIGHT][UNIT_ITEMS];
+        WM_UNROLL
+        for (i32 i = 0; i < UNITS_IN_FLIGHT; i++) {
+            const i32 line = top + i * LINES_AT_ONCE, count = line < p.lines ? valid : 0;
+            const char *from = p.from + (line * p.line_stride + unit * UNIT_ITEMS * p.item_stride) * ITEM_BYTES;
+            WM_UNROLL
+            for (i32 j = 0; j < UNIT_ITEMS; j++, from += p.item_stride * ITEM_BYTES)
+                items[i][j] = j < count ? load_item(from) : 0;
+        }
+        WM_UNROLL
+        for (i32 i = 0; i < UNITS_IN_FLIGHT; i++)
+            if (top + i * LINES_AT_ONCE < lines_to_write)
+                shared_store_4(to + unit_offset(top + i * LINES_AT_ONCE, unit), pack_unit(items[i]));
+    }
+}
+
+/* For TF32 whose neighbours in memory are in neighbouring lines. A thread turns squares of 4 x 4 over. */
+WM_INLINE void transpose_squares(u32 to, patch p, i32 thread) {
+    enum { SQUARES = 2, SQUARE_STRIDE = 4 * LINES_AT_ONCE };
+    const i32 unit = thread % 8;
+    WM_ROLLED
+    for (i32 top = thread / 8 * 4; top < p.lines; top += SQUARES * SQUARE_STRIDE) {
+        uint4 v[SQUARES][4];
+        WM_UNROLL
+        for (i32 i = 0; i < SQUARES * 4; i++) {
+            const i32 line = top + i / 4 * SQUARE_STRIDE, item = unit * 4 + i % 4;
+            v[i / 4][i % 4] = line < p.lines && item < p.items
+                                  ? *(const uint4 *)(p.from + (line + item * p.item_stride) * 4)
+                                  : uint4{};
+        }
+        WM_UNROLL
+        for (i32 i = 0; i < SQUARES; i++) {
+            const uint4 *s = v[i];
+            const u32 lines[4][4] = {{s[0].x, s[1].x, s[2].x, s[3].x},
+                                     {s[0].y, s[1].y, s[2].y, s[3].y},
+                                     {s[0].z, s[1].z, s[2].z, s[3].z},
+                                     {s[0].w, s[1].w, s[2].w, s[3].w}};
+            WM_UNROLL
+            for (i32 j = 0; j < 4; j++)
+                if (top + i * SQUARE_STRIDE < p.lines)
+                    shared_store_4(to + unit_offset(top + i * SQUARE_STRIDE + j, unit), pack_unit(lines[j]));
+        }
+    }
+}
+
+/* TF32 always goes through registers, to be rounded. */
+WM_INLINE void copy_patch(u32 to, patch p, i32 lines_to_write, i32 thread) {
+    if constexpr (ITEM_BYTES == 4) {
+        if (p.line_stride == 1 && ((u64)p.from / 4 | (u64)p.item_stride | (u32)p.lines) % 4 == 0) {
+            transpose_squares(to, p, thread);
+            return;
+        }
+    }
+    if (ITEM_BYTES < 4 && p.item_stride == 1 && ((u64)p.from | (u64)p.line_stride * ITEM_BYTES) % 16 == 0)
+        copy_vectors(to, p, lines_to_write, thread);
+    else
+        copy_items(to, p, lines_to_write, thread);
+}
+
+/* A tile's rows of an operand, from the tile's first place in K. */
+typedef struct {
+    const char *from;
+    i64 row_stride, k_stride;
+    i32 rows;
+} strip;
+
+WM_INLINE strip strip_of(const wm_view *view, wm_tile tile, i32 row, i32 rows) {
+    return {(const char *)view->data + wm_offset(view, tile.group, row, tile.first_k) * ITEM_BYTES, view->row_stride,
+            view->col_stride, rows};
+}
+
+/* Rows past the strip's end reach no valid result, so they are left as they are. Depth past its end must be zero. */
+WM_INLINE void copy_step(u32 to, strip *s, i32 depth, bool is_transposed, i32 thread) {
+    WM_ROLLED
+    for (i32 row = 0; is_transposed && row < s->rows; row += STEP_DEPTH)
+        copy_patch(to + row * LINE_BYTES,
+                   {s->from + row * s->row_stride * ITEM_BYTES, s->k_stride, s->row_stride, depth, s->rows - row},
+                   STEP_DEPTH, thread);
+    if (!is_transposed)
+        copy_patch(to, {s->from, s->row_stride, s->k_stride, s->rows, depth}, s->rows, thread);
+    s->from += s->k_stride * LINE_BYTES;
+}
+
+/* Consumers fence these writes for wgmma, since some land after the thread that asked for them has moved on. */
+WM_INLINE void copy_operands(const block *b, i32 thread) {
+    wait_for_previous_kernel();
+    ring r = {0, 0};
+    for (u32 turn = 0; may_have_tile(turn); turn++) {
+        const wm_tile tile = queue_get(b, turn);
+        if (!tile.readers)
+            break;
+        const wm_gemm_params p = wm_params_of_tile(&b->p->gemm, LAYOUT, tile);
+        strip of_a = strip_of(&p.a, tile, tile.row, tile.rows);
+        strip of_b = strip_of(&p.b, tile, tile.col, wm_min(TILE_N, p.schedule.n - tile.col));
+        WM_ROLLED
+        for (i32 depth = tile.depth; depth > 0; depth -= STEP_DEPTH, r = ring_next(b, r)) {
+            ring_wait_empty(b, r);
+            if (COPIES_A)
+                copy_step(ring_operands(b, r), &of_a, depth, A_TRANSPOSED, thread);
+            if (COPIES_B)
+                copy_step(ring_operands(b, r) + A_BYTES, &of_b, depth, B_TRANSPOSED, thread);
+            word_loads_hold_if(true, ring_full(b, r));
+            __syncwarp(); /* Every hold and store is in place before the arrival that could end the phase. */
+            barrier_arrive_if(ring_full(b, r), lane_index() == 0);
+        }
+        __syncwarp();
+        queue_release(b, turn, lane_index() == 0);
+    }
+    word_loads_finish();
+}

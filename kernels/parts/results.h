@@ -1,0 +1,146 @@
+/* From FP32 sums to d, a run of neighbouring values at a time, for every kernel that uses tensor cores.
+ *
+ * A run has 1, 2, 4 or 8 values and starts at a multiple of that. `valid` says how many of them lie in the output, and
+ * may be negative or more than there are. SPEC is defined by the generated source. */
+#pragma once
+#include "shared/params.h"
+
+enum {
+    D_TYPE = SPEC.d_type,
+    C_TYPE = SPEC.c_type,
+    BIAS_TYPE = SPEC.bias_type,
+    ACTIVATION = SPEC.activation,
+    HAS_ALPHA = SPEC.has_alpha,
+    HAS_EXTRAS = C_TYPE || BIAS_TYPE || ACTIVATION || HAS_ALPHA,
+    RUNS_ARE_ALIGNED = SPEC.aligned_results, /* and so wholly valid or not at all */
+    SUMS_SQUARES = SPEC.layout == LAYOUT_K_SHARES,
+    LONGEST_RUN = 8,
+};
+
+typedef struct {
+    i32 group, row, col, valid;
+} run_place;
+
+/* The scalars of the formula. Those of FP8 tensors are in memory, so they are read after the previous kernel. */
+typedef struct {
+    float alpha, beta, slope;
+} factors;
+
+WM_INLINE factors factors_of(const wm_gemm_params *p) {
+    return {(float)wm_alpha_of(p, SPEC.scaling), (float)p->beta, (float)p->slope};
+}
+
+WM_INLINE void load_words(const void *from, u32 *words, i32 count) {
+    if (count == 1) {
+        words[0] = *(const u32 *)from;
+    } else if (count == 2) {
+        const uint2 v = *(const uint2 *)from;
+        words[0] = v.x, words[1] = v.y;
+    }
+    WM_UNROLL
+    for (i32 i = 0; i + 4 <= count; i += 4) {
+        const uint4 v = ((const uint4 *)from)[i / 4];
+        words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
+    }
+}
+
+WM_INLINE void store_words(void *to, const u32 *words, i32 count) {
+    if (count == 1)
+        *(u32 *)to = words[0];
+    else if (count == 2)
+        *(uint2 *)to = make_uint2(words[0], words[1]);
+    WM_UNROLL
+    for (i32 i = 0; i + 4 <= count; i += 4)
+        ((uint4 *)to)[i / 4] = make_uint4(words[i], words[i + 1], words[i + 2], words[i + 3]);
+}
+
+WM_INLINE char *vector_at(const wm_view *view, i32 type, run_place at) {
+    return (char *)view->data + (wm_offset(view, at.group, at.row, 0) + at.col) * wm_type_bytes(type);
+}
+
+/* Values that are not valid read as zero. */
+WM_INLINE void read_run(const wm_view *view, i32 type, run_place at, float *v, i32 count) {
+    u32 words[LONGEST_RUN] = {};
+    if (RUNS_ARE_ALIGNED && count > 1 && at.valid > 0)
+        load_words(vector_at(view, type, at), words, count * wm_type_bytes(type) / 4);
+    WM_UNROLL
+    for (i32 i = 0; i < count; i++) {
+        if (!RUNS_ARE_ALIGNED || count == 1)
+            v[i] = i < at.valid ? wm_load(view->data, wm_offset(view, at.group, at.row, at.col + i), type) : 0;
+        else
+            v[i] = type == TYPE_FP32 ? wm_float(words[i]) : wm_from_16_bits(words[i / 2] >> i % 2 * 16, type);
+    }
+}
+
+WM_INLINE void write_run(const wm_view *d, run_place at, const float *v, i32 count) {
+    if (count > 1 && (RUNS_ARE_ALIGNED ? at.valid > 0 : d->is_vector && at.valid >= count)) {
+        u32 words[LONGEST_RUN];
+        WM_UNROLL
+        for (i32 i = 0; i < count * wm_type_bytes(D_TYPE) / 4; i++)
+            words[i] = D_TYPE == TYPE_FP32 ? wm_bits(v[i]) : wm_to_16_bits(v[2 * i], v[2 * i + 1], D_TYPE);
+        store_words(vector_at(d, D_TYPE, at), words, count * wm_type_bytes(D_TYPE) / 4);
+    } else if (count == 1 || !RUNS_ARE_ALIGNED) {
+        const i64 offset = wm_offset(d, at.group, at.row, at.col);
+        WM_UNROLL
+        for (i32 i = 0; i < count; i++)
+            if (i < at.valid)
+                wm_store(d->data, offset + i * d->col_stride, D_TYPE, v[i]);
+    }
+}
+
+/* wm_activate in FP32. The fast division and exponential are good to a few units in the last place of a sigmoid. */
+WM_INLINE float activate(float x, float slope) {
+    if (ACTIVATION == (i32)ACT_RELU || ACTIVATION == (i32)ACT_LEAKY_RELU)
+        return x < 0 ? (ACTIVATION == (i32)ACT_RELU ? 0 : x * slope) : x;
+    if (ACTIVATION == (i32)ACT_GELU)
+        return 0.5F * x * (1 + erff(x * 0.70710678F));
+    if (ACTIVATION == (i32)ACT_SILU || ACTIVATION == (i32)ACT_SIGMOID)
+        return __fdividef(ACTIVATION == (i32)ACT_SILU ? x : 1, 1 + __expf(-x));
+    if (ACTIVATION == (i32)ACT_TANH)
+        return tanhf(x);
+    return ACTIVATION == (i32)ACT_HARDSWISH ? x * __saturatef(fmaf(x, 1.0F / 6, 0.5F)) : x;
+}
+
+typedef struct {
+    float bias[LONGEST_RUN], c[LONGEST_RUN];
+} addends;
+
+WM_INLINE addends read_addends(const wm_gemm_params *p, run_place at, i32 count) {
+    addends a;
+    if (BIAS_TYPE)
+        read_run(&p->bias, BIAS_TYPE, {at.group, 0, at.col, at.valid}, a.bias, count);
+    if (C_TYPE)
+        read_run(&p->c, C_TYPE, at, a.c, count);
+    return a;
+}
+
+/* The explicit roundings keep the compiler from fusing differently in different kernels. */
+WM_INLINE void apply_formula(factors f, const addends *a, float *v, i32 count) {
+    WM_UNROLL
+    for (i32 i = 0; i < count; i++) {
+        float x = HAS_ALPHA ? __fmul_rn(v[i], f.alpha) : v[i];
+        x = BIAS_TYPE ? __fadd_rn(x, a->bias[i]) : x;
+        v[i] = activate(C_TYPE ? fmaf(f.beta, a->c[i], x) : x, f.slope);
+    }
+}
+
+WM_INLINE void add_extras_to_run(const wm_gemm_params *p, factors f, run_place at, float *v, i32 count) {
+    const addends a = read_addends(p, at, count);
+    apply_formula(f, &a, v, count);
+}
+
+/* `row` and `col` are counted from the tile's corner. */
+WM_INLINE run_place run_in_tile(const wm_gemm_params *p, wm_tile tile, i32 row, i32 col) {
+    return {tile.group, tile.row + row, tile.col + col, row < tile.rows ? p->schedule.n - tile.col - col : 0};
+}
+
+/* The prenorm GEMM has a run more than its tile has columns. It holds four parts of the row's sum of squares. */
+WM_INLINE void finish_run_of_4(const wm_gemm_params *p, wm_tile tile, i32 row, i32 col, float *v) {
+    const run_place at = run_in_tile(p, tile, row, col);
+    if (!SUMS_SQUARES || col < SPEC.tile_n) {
+        add_extras_to_run(p, factors_of(p), at, v, 4);
+        write_run(&p->d, at, v, 4);
+    } else if (tile.col == 0 && row < tile.rows) {
+        ((float *)p->squares.data)[wm_offset(&p->squares, at.group, at.row, 0)] = v[0] + v[1] + (v[2] + v[3]);
+    }
+}

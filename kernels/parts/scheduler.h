@@ -1,0 +1,22 @@
+/* The role that walks the schedule and queues tiles for all the others. */
+#pragma once
+#include "parts/pipeline.h"
+
+WM_INLINE void schedule_tiles(const block *b) {
+    constexpr wm_tiling TILING = wm_tiling_of(SPEC);
+    const wm_schedule *schedule = &b->p->gemm.schedule;
+    /* A dense schedule reads no memory, so it can be ready before the previous kernel ends. */
+    if (!wm_is_dense(LAYOUT))
+        wait_for_previous_kernel();
+    wm_walk walk = wm_start_walk(schedule, cluster_index(), b->rank);
+    for (u32 turn = 0; may_have_tile(turn); turn++) {
+        wm_tile tile = {}; /* Left undefined, it would be carried round the loop in registers. */
+        if (!wm_next_tile(schedule, TILING, &walk, &tile))
+            tile = {};
+        if (IS_BROAD && SPLITS_K)
+            wm_take_depth(&tile, (u32)b->rank, wm_divisor_of((u32)b->p->gemm.split), STEP_DEPTH);
+        queue_put(b, turn, tile);
+        if (!tile.readers)
+            break;
+    }
+}

@@ -1,0 +1,48 @@
+/* The warp-level matrix instructions of Ampere and later, and the loads that feed them from global memory. */
+#pragma once
+#include "shared/numbers.h"
+
+#define MMA(shape_and_types)                                                                                           \
+    asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"         \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                               \
+        : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(b.x), "r"(b.y))
+
+/* d[16, 8] += a[16, K] * b[8, K], over 32 bytes of K. A lane gives two words each of rows lane / 4 and lane / 4 + 8 of
+ * a, and of row lane / 4 of b. It gets columns lane % 4 * 2 and the next, of those two rows of d. */
+WM_INLINE void mma(i32 type, float *d, uint2 upper, uint2 lower, uint2 b) {
+    if (type == TYPE_BF16)
+        MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+    else if (type == TYPE_FP16)
+        MMA("m16n8k16.row.col.f32.f16.f16.f32");
+    else
+        MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
+}
+
+#define LOAD_4_IF(hints)                                                                                               \
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global" hints ".v4.u32 {%0, %1, %2, %3}, [%4];}"          \
+                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)                                                          \
+                 : "l"(from), "r"((u32)condition))
+
+/* Being volatile, a row of these is issued together, ahead of their uses. `is_read_once` keeps the line out of L1.
+ * Each load covers half of a line, and having L2 fetch it whole is worth 6%. */
+WM_INLINE uint4 global_load_4_or_zero(bool condition, const void *from, bool is_read_once) {
+    uint4 v = {};
+    if (is_read_once)
+        LOAD_4_IF(".L1::no_allocate.L2::128B");
+    else
+        LOAD_4_IF(".L2::128B");
+    return v;
+}
+
+WM_INLINE uint2 global_load_2_or_zero(bool condition, const void *from) {
+    uint2 v = {};
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2];}"
+                 : "+r"(v.x), "+r"(v.y)
+                 : "l"(from), "r"((u32)condition));
+    return v;
+}
+
+WM_INLINE void prefetch_to_l2_if(bool condition, const void *address) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(address),
+                 "r"((u32)condition));
+}

@@ -1,0 +1,62 @@
+/* wm_pad_offsets, for the GPU and the CPU. On the device, all lanes of a warp call these together. */
+#pragma once
+#include "shared/elements.h"
+
+/* Reads the next 32 groups, and gives each lane the end of its group once padded. A bad group counts as empty. */
+WM_INLINE void wm_pad_groups(const wm_pad_params *p, wm_group_walk *w, u32 *padded_so_far) {
+    const wm_tiling t = {LAYOUT_OFFSETS, 0, 0, p->index_type == TYPE_INT64, PAIR_NONE, 0, 0};
+    wm_read_ranges(&p->schedule, t, w);
+    WM_EACH (lane) {
+        WM_AT(w->tiles, lane) = (u32)wm_round_up(wm_max(0, WM_AT(w->size, lane)), p->multiple);
+    }
+    WM_RUNNING_SUM(w->tiles);
+    WM_EACH (lane) {
+        WM_AT(w->tiles, lane) = wm_add_or_saturate(WM_AT(w->tiles, lane), *padded_so_far);
+    }
+    *padded_so_far = WM_FROM(w->tiles, 31);
+    w->next_group += 32;
+}
+
+WM_INLINE void wm_write_padded_offsets(const wm_pad_params *p) {
+    wm_group_walk w = {.next_group = 0};
+    wm_set_index(&p->padded_offsets, 0, 0);
+    for (u32 so_far = 0; w.next_group < p->schedule.groups;) {
+        const i32 first = w.next_group;
+        wm_pad_groups(p, &w, &so_far);
+        WM_EACH (lane) {
+            if (first + lane < p->schedule.groups)
+                wm_set_index(&p->padded_offsets, first + lane + 1, WM_AT(w.tiles, lane));
+        }
+    }
+}
+
+/* Maps rows `first` to `end` - 1. Each lane keeps to its own rows, so its last write to one is the one that stays. */
+WM_INLINE void wm_map_rows(const wm_pad_params *p, i32 first, i32 end) {
+    wm_group_walk w = {.next_group = 0};
+    WM_EACH (lane) {
+        for (i32 row = first + lane; row < end; row += 32)
+            wm_set_index(&p->row_map, row, -1);
+    }
+    for (u32 so_far = 0; w.next_group < p->schedule.groups;) {
+        u32 meet;
+        wm_pad_groups(p, &w, &so_far);
+        WM_BALLOT(meet, lane,
+                  WM_AT(w.size, lane) > 0 && WM_AT(w.start, lane) < end &&
+                      WM_AT(w.start, lane) + WM_AT(w.size, lane) > first);
+        for (; meet; meet &= meet - 1) {
+            const i32 owner = WM_LOWEST_BIT(meet), start = WM_FROM(w.start, owner), size = WM_FROM(w.size, owner);
+            const i64 shift = (i64)WM_FROM(w.tiles, owner) - wm_round_up(size, p->multiple) - start;
+            WM_EACH (lane) {
+                for (i32 row = first + (wm_max(0, start - first) & ~31) + lane; row < wm_min(end, start + size);
+                     row += 32)
+                    if (row >= start)
+                        wm_set_index(&p->row_map, row, row + shift);
+            }
+        }
+    }
+}
+
+/* Each warp passes over all the groups, so it takes more rows where there are more of them. */
+WM_INLINE i32 wm_rows_a_warp_maps(const wm_pad_params *p) {
+    return wm_round_up(wm_min(wm_max(128, p->schedule.groups), 1 << 15), 32);
+}

@@ -1,0 +1,105 @@
+"""FP8 block-scaled GEMM: dense, and grouped in three layouts."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from warpmill import _core
+from warpmill._attributes import require_tensor
+from warpmill._scales import aligned_operand, quantize
+from warpmill._settings import Settings, given_output, options_of
+from warpmill._types import CONTIGUOUS, DENSE, MASKED, NO_PDL, OFFSETS, SCALE_BLOCK, Operand, Options, Recipe
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+    from typing_extensions import Unpack
+
+# Every block of the GEMM quantises its rows of a for itself, so with more rows one pass beforehand is faster.
+_MOST_ROWS_TO_QUANTIZE_INSIDE = 16
+
+
+def b_scale_rows(recipe: Recipe | None) -> int:
+    """The rows of b that share a scale, or 0 to take that from the scales' shape."""
+    if recipe is None:
+        return 0
+    if not isinstance(recipe, (tuple, list)) or len(recipe) != 3:
+        raise ValueError(f"recipe is {recipe!r}: it must be three integers")
+    if recipe[0] != 1 or recipe[1] not in (1, SCALE_BLOCK) or recipe[2] != SCALE_BLOCK:
+        raise NotImplementedError(f"recipe is {recipe!r}: it must be (1, 128, 128) or (1, 1, 128)")
+    return recipe[1]
+
+
+def _data(operand: Operand | Tensor) -> Tensor:
+    return operand[0] if isinstance(operand, (tuple, list)) else operand
+
+
+def _output(a: Operand | Tensor, b: Operand, out: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
+    import torch
+
+    if out is not None:
+        return given_output(out, out_dtype)
+    try:
+        data = _data(a)
+        shape = [*data.shape]
+        shape[-1] = _data(b).shape[-2]
+    except (AttributeError, IndexError):
+        return torch.empty(0)  # The operands are not matrices, and the library will say which.
+    return data.new_empty(shape, dtype=out_dtype or torch.bfloat16)
+
+
+def _quantized_if_large(a: Tensor, layout: int, expected_m: int | None, options: Options) -> Operand | Tensor:
+    import torch
+
+    if require_tensor(a, "a").dtype != torch.bfloat16 or a.dim() != (3 if layout == MASKED else 2) or any(options[2:]):
+        return a  # The library refuses it, or the caller has chosen a kernel or asks about them.
+    rows = expected_m if layout == MASKED and expected_m else a.shape[-2]
+    fits_tensor_cores = a.is_contiguous() and a.shape[-1] % 16 == 0 and a.data_ptr() % 16 == 0
+    if a.is_cuda and rows <= _MOST_ROWS_TO_QUANTIZE_INSIDE and fits_tensor_cores:
+        return a
+    return quantize(a, out=aligned_operand(a), sm_budget=options[1], pdl=not options[0] & NO_PDL)
+
+
+def fp8_gemm(
+    a: Operand | Tensor,
+    b: Operand,
+    *,
+    ids: Tensor | None = None,
+    offsets: Tensor | None = None,
+    counts: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    c: Tensor | None = None,
+    bias: Tensor | None = None,
+    recipe: Recipe | None = None,
+    expected_m: int | None = None,
+    status: Tensor | None = None,
+    **settings: Unpack[Settings],
+) -> Tensor:
+    """`a @ b.mT + bias + c` for block-scaled FP8 operands, each a `(data, scale)` pair. `a` may also be plain BF16.
+
+    At most one of these groups the rows of `a`, and then `b` is [G, N, K]:
+
+    - `ids` [M]: each row's group, or -1 for padding;
+    - `offsets` [G + 1]: group g owns rows `offsets[g]:offsets[g + 1]`;
+    - `counts` [G]: `a` is [G, M, K], and the first `counts[g]` rows of group g are valid.
+
+    Only valid rows of `out` are written. The others are left as they were, or uninitialised in a new tensor.
+    docs/fp8.md describes the rest.
+    """
+    layout, index = _layout(ids, offsets, counts)
+    options = options_of(**settings)
+    if out is None or out_dtype is not None:
+        out = _output(a, b, out, out_dtype)
+    if not isinstance(a, (tuple, list)):
+        a = _quantized_if_large(a, layout, expected_m, options)
+    _core.fp8_gemm(layout, a, b, out, c, bias, index, status, b_scale_rows(recipe), expected_m, options)
+    return out
+
+
+def _layout(ids: Tensor | None, offsets: Tensor | None, counts: Tensor | None) -> tuple[int, Tensor | None]:
+    if offsets is None and counts is None:
+        return (DENSE if ids is None else CONTIGUOUS), ids
+    if ids is None and (offsets is None or counts is None):
+        return (MASKED, counts) if offsets is None else (OFFSETS, offsets)
+    raise ValueError("more than one of ids, offsets and counts is given: a call has one layout")

@@ -1,0 +1,48 @@
+"""The GEMM in front of a hyper-connection's norm."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from warpmill import _core
+from warpmill._attributes import require_tensor
+from warpmill._settings import (
+    Settings,
+    options_of,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from typing_extensions import Unpack
+
+
+def check_splits(d: Tensor, num_splits: int | None) -> None:
+    lead = require_tensor(d, "d").shape[:-2]
+    if lead != (() if num_splits is None else (num_splits,)):
+        wanted = "[M, N]" if num_splits is None else f"[{num_splits}, M, N]"
+        raise ValueError(f"d has shape {list(d.shape)}: it must be {wanted}, as num_splits is {num_splits}")
+
+
+def prenorm_gemm(
+    a: Tensor,
+    b: Tensor,
+    *,
+    num_splits: int | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
+    **settings: Unpack[Settings],
+) -> tuple[Tensor, Tensor]:
+    """`a @ b.T` and the sum of each row of `a` squared, in FP32, for BF16 `a` [M, K] and FP32 `b` [N, K].
+
+    `b` is rounded to the nearest TF32. With `num_splits`, both results start with that many partial sums.
+    """
+    if num_splits is not None and (not isinstance(num_splits, int) or num_splits < 1):
+        raise ValueError(f"num_splits is {num_splits!r}: it must be a positive integer, or None")
+    if out is None:
+        rows = (*(() if num_splits is None else (num_splits,)), *require_tensor(a, "a").shape[:1])
+        out = require_tensor(b, "b").new_empty((*rows, *b.shape[:1])), b.new_empty(rows)
+    elif not isinstance(out, (tuple, list)) or len(out) != 2:
+        raise ValueError(f"out is a {type(out).__name__}: it must be a (d, squares) pair")
+    else:
+        check_splits(out[0], num_splits)
+    _core.prenorm_gemm(a, b, out[0], out[1], options_of(**settings))
+    return out

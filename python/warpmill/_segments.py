@@ -1,0 +1,121 @@
+"""GEMM over segments of rows or of K, whose sizes are on the device."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from warpmill import _core
+from warpmill._attributes import require_tensor
+from warpmill._settings import (
+    Settings,
+    data_of,
+    formula_of,
+    given_output,
+    layout_of,
+    options_of,
+    result_type,
+)
+from warpmill._types import (
+    CONTIGUOUS,
+    K_LENGTHS,
+    K_OFFSETS,
+    LENGTHS,
+    MASKED,
+    OFFSETS,
+    Operand,
+)
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+    from typing_extensions import Unpack
+
+
+def segment_gemm(
+    x: Operand | Tensor,
+    weights: Operand | Tensor,
+    offsets: Tensor | None = None,
+    *,
+    lengths: Tensor | None = None,
+    ids: Tensor | None = None,
+    counts: Tensor | None = None,
+    weight_indices: Tensor | None = None,
+    accumulate: bool = False,
+    alpha: float = 1.0,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    tf32: bool = False,
+    expected_m: int | None = None,
+    status: Tensor | None = None,
+    **settings: Unpack[Settings],
+) -> Tensor:
+    """Multiplies each segment of the rows of `x` [M, K] by its own matrix of `weights` [G, K, N].
+
+    Segment i is rows `offsets[i]:offsets[i + 1]`, or the next `lengths[i]`. It takes `weights[i]`, or else
+    `weights[weight_indices[i]]`, where -1 skips it. `ids` and `counts` group the rows as in `fp8_gemm`.
+    With `accumulate` the result is added to `out`. Rows in no segment are left as they were. In a new tensor they are
+    zero if there are `weight_indices`, and otherwise uninitialised.
+    """
+    layout, index = layout_of(
+        (OFFSETS, LENGTHS, CONTIGUOUS, MASKED), offsets=offsets, lengths=lengths, ids=ids, counts=counts
+    )
+    if out is None:
+        _refuse_accumulating(accumulate)
+        data = data_of(x, "x")
+        new = data.new_empty if weight_indices is None else data.new_zeros
+        out = new((*data.shape[:-1], *data_of(weights, "weights").shape[-1:]), dtype=result_type(data, out_dtype))
+    d, formula = given_output(out, out_dtype), formula_of(alpha, bool(accumulate), activation, negative_slope, tf32)
+    c, options = d if accumulate else None, options_of(**settings)
+    _core.gemm(layout, x, weights, d, c, bias, index, weight_indices, status, formula, 0, expected_m, options)
+    return out
+
+
+def _refuse_accumulating(accumulate: bool) -> None:
+    if accumulate:
+        raise ValueError("accumulate is True: out must be given, to add to")
+
+
+def k_grouped_gemm(
+    a: Operand | Tensor,
+    b: Operand | Tensor,
+    offsets: Tensor | None = None,
+    *,
+    lengths: Tensor | None = None,
+    accumulate: bool = False,
+    alpha: float = 1.0,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    tf32: bool = False,
+    status: Tensor | None = None,
+    **settings: Unpack[Settings],
+) -> Tensor:
+    """`out[g] = alpha * a[:, ks] @ b[ks]`, where `ks` is `offsets[g]:offsets[g + 1]`, or the next `lengths[g]`.
+
+    With `a = grad.T` and `b = x`, that is the gradient of each expert's weights. A group with no `ks` gets exactly
+    zero. With `accumulate` the result is added to `out`.
+    """
+    layout, index = layout_of((K_OFFSETS, K_LENGTHS), offsets=offsets, lengths=lengths)
+    if out is None:
+        _refuse_accumulating(accumulate)
+        data, groups = data_of(a, "a"), max(0, require_tensor(index, "index").numel() - (layout == K_OFFSETS))
+        out = data.new_empty((groups, *data.shape[:1], *data_of(b, "b").shape[-1:]), dtype=result_type(data, out_dtype))
+    d, formula = given_output(out, out_dtype), formula_of(alpha, bool(accumulate), None, 0, tf32)
+    _core.gemm(
+        layout, a, b, d, d if accumulate else None, None, index, None, status, formula, 0, None, options_of(**settings)
+    )
+    return out
+
+
+def pad_offsets(offsets: Tensor, multiple: int, rows: int, *, status: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Rounds each segment up to a `multiple` of rows. Returns their new offsets, and the new place of each of `rows`.
+
+    A row in no segment gets -1. Both results have the type of `offsets`.
+    """
+    if not isinstance(rows, int) or rows < 0:
+        raise ValueError(f"rows is {rows!r}: it must be an integer, zero or more")
+    padded, row_map = require_tensor(offsets, "offsets").new_empty(offsets.shape), offsets.new_empty(rows)
+    _core.pad_offsets(offsets, multiple, padded, row_map, status)
+    return padded, row_map

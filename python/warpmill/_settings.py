@@ -1,0 +1,82 @@
+"""The keyword arguments that every GEMM shares, and the parts of a call that several build alike."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypedDict
+
+from warpmill._attributes import require_tensor
+from warpmill._types import BATCH_INVARIANT, CONSTANT_WEIGHTS, NO_PDL, TF32, Formula, Options
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    import torch
+    from torch import Tensor
+
+    from warpmill._types import Operand
+
+_ACTIVATIONS = (None, "relu", "leaky_relu", "gelu", "silu", "sigmoid", "tanh", "hardswish")
+
+
+class Settings(TypedDict, total=False):
+    """docs/api.md describes them."""
+
+    plan: str | None
+    sm_budget: int | None
+    pdl: bool
+    constant_weights: bool
+    batch_invariant: bool
+
+
+def options_of(
+    plan: str | None = None,
+    sm_budget: int | None = None,
+    pdl: bool = True,
+    constant_weights: bool = False,
+    batch_invariant: bool = False,
+    _inquiry: object = None,
+) -> Options:
+    flags = (
+        (0 if pdl else NO_PDL)
+        | (CONSTANT_WEIGHTS if constant_weights else 0)
+        | (BATCH_INVARIANT if batch_invariant else 0)
+    )
+    return flags, sm_budget, plan, _inquiry
+
+
+def choice_of(name: str, value: str | None, choices: Sequence[str | None]) -> int:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}: it must be one of {', '.join(map(repr, choices))}")
+    return choices.index(value)
+
+
+def formula_of(alpha: float, beta: float, activation: str | None, negative_slope: float, tf32: bool) -> Formula:
+    number = 0 if activation in (None, "identity") else choice_of("activation", activation, _ACTIVATIONS)
+    return alpha, beta, negative_slope, number, TF32 if tf32 else 0
+
+
+def data_of(operand: Operand | Tensor, name: str) -> Tensor:
+    return require_tensor(operand[0] if isinstance(operand, (tuple, list)) and operand else operand, name)
+
+
+def given_output(out: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    if out_dtype is not None and out_dtype != require_tensor(out, "out").dtype:
+        raise ValueError(f"out_dtype is {out_dtype}: it must be left out or be that of out, {out.dtype}")
+    return out
+
+
+def result_type(a: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
+    """That of `a`, but BF16 for FP8 and INT32 for INT8."""
+    if out_dtype is not None or a.element_size() > 1:
+        return out_dtype or a.dtype
+    import torch
+
+    return torch.bfloat16 if a.is_floating_point() else torch.int32
+
+
+def layout_of(layouts: Sequence[int], **indices: Tensor | None) -> tuple[int, Tensor]:
+    """The layout of the one index argument that is given, and that argument."""
+    given = [(layout, index) for layout, index in zip(layouts, indices.values(), strict=True) if index is not None]
+    if len(given) != 1:
+        raise ValueError(f"{len(given)} of {', '.join(indices)} are given: a call needs exactly one")
+    return given[0]

@@ -1,0 +1,75 @@
+/* What the families have in common. */
+#include "plan/family.h"
+
+i64 wm_most_tiles(const wm_problem *problem, i32 tile_m, i32 tile_n) {
+    if (problem->layout == LAYOUT_TABLE)
+        return INT32_MAX;
+    const i64 down = wm_ceil_div(problem->m, problem->layout == LAYOUT_CONTIGUOUS ? ID_BLOCK_ROWS : tile_m);
+    const i64 tile_rows = wm_stacks_outputs(problem->layout) ? down * problem->groups
+                          : wm_has_segments(problem->layout) ? down + wm_min(problem->groups, problem->m)
+                                                             : down;
+    return tile_rows * wm_ceil_div(problem->n, tile_n);
+}
+
+/* The fields that kernels/parts/results.h reads. */
+static wm_spec spec_of_results(const wm_problem *problem, i32 kernel) {
+    return (wm_spec){.kernel = kernel,
+                     .d_type = problem->d_type,
+                     .c_type = problem->c_type,
+                     .bias_type = problem->bias_type,
+                     .scaling = problem->scaling,
+                     .has_alpha = problem->has_alpha,
+                     .activation = problem->activation,
+                     .aligned_results = problem->aligned_results};
+}
+
+wm_spec wm_spec_of(const wm_problem *problem, const wm_config *config) {
+    wm_spec spec = spec_of_results(problem, config->kernel);
+    spec.layout = problem->layout;
+    spec.tile_m = config->tile_m;
+    spec.tile_n = config->tile_n;
+    spec.a_type = problem->a_type;
+    spec.b_type = problem->b_type;
+    spec.a_scale_type = problem->a_scale_type;
+    spec.b_scale_type = problem->b_scale_type;
+    spec.index_type = problem->index_type;
+    spec.weight_index_type = problem->weight_index_type;
+    spec.b_scale_per_row = problem->b_scale_per_row;
+    spec.pair = wm_max(PAIR_NONE, config->pair);
+    spec.splits_k = config->split > 1;
+    spec.streams = config->stream > STREAM_NONE;
+    return spec;
+}
+
+wm_spec wm_add_parts_spec(const wm_problem *problem, const wm_plan *plan) {
+    if (wm_sums_in_fp64(problem->a_type))
+        return (wm_spec){.kernel = KERNEL_ADD_PARTS, .a_type = TYPE_FP64, .depth = 1};
+    /* With many parts there are few tiles, so all that counts is to need few trips to L2. */
+    const i32 parts = plan->streamers / wm_max(1, plan->streamed_tiles);
+    wm_spec spec = spec_of_results(problem, KERNEL_ADD_PARTS);
+    spec.depth = parts <= 4 ? 4 : parts <= 16 ? 16 : 36;
+    return spec;
+}
+
+const char *wm_plan_stream(const wm_problem *problem, i64 tiles, i32 limit, i32 step_depth, wm_plan *plan) {
+    enum { FEWEST_STEPS = 2 }; /* of a streamer */
+    const wm_config *c = &plan->config;
+    if (!wm_is_dense(problem->layout) || problem->batch_invariant || c->split > 1)
+        return "only a dense call that need not be batch-invariant can stream, and then no cluster splits K";
+    if (!problem->has_workspace)
+        return "streaming needs a workspace";
+    const i32 left_over = (i32)(tiles % limit), steps = wm_ceil_div(problem->k, step_depth);
+    const i64 all_steps = (i64)left_over * steps;
+    i32 streamers = all_steps / FEWEST_STEPS < limit ? (i32)(all_steps / FEWEST_STEPS) : limit;
+    if (c->stream == STREAM_EQUAL_PARTS && left_over)
+        streamers -= streamers % left_over;
+    plan->workers = tiles < limit ? wm_max(1, (i32)tiles) : limit;
+    if (streamers <= left_over || all_steps > INT32_MAX)
+        return NULL; /* No tile would be cut, so it runs as if it did not stream. */
+    plan->workers = wm_max(plan->workers, streamers);
+    plan->streamed_tiles = left_over;
+    plan->streamers = streamers;
+    plan->workspace_bytes = (i64)(streamers + left_over - 1) * (c->pair > PAIR_NONE ? 2 : 1) * c->tile_m * c->tile_n *
+                            (wm_sums_in_fp64(problem->a_type) ? 8 : 4);
+    return NULL;
+}
