@@ -8,6 +8,7 @@ project(warpmill VERSION ${version} LANGUAGES C)
 option(WARPMILL_PYTHON "Build the Python extension" OFF)
 option(WARPMILL_TESTS "Build the C tests and the example" OFF)
 option(WARPMILL_SEARCH_TOOLKIT "Take headers from a CUDA toolkit if no wheel has them" ON)
+set(WARPMILL_BUNDLE_SHAPES "" CACHE STRING "A list of shapes whose Hopper kernels the wheel is to carry")
 if(SKBUILD)
   set(WARPMILL_PYTHON ON)
 endif()
@@ -110,6 +111,16 @@ if(SKBUILD)
   install(TARGETS _core DESTINATION warpmill)
   set_target_properties(warpmill_cli PROPERTIES OUTPUT_NAME warpmill-cli)
   install(TARGETS warpmill_cli DESTINATION warpmill)
+  if(WARPMILL_BUNDLE_SHAPES)
+    get_filename_component(shapes "${WARPMILL_BUNDLE_SHAPES}" ABSOLUTE)
+    add_custom_command(
+      OUTPUT bundle/manifest.txt
+      COMMAND warpmill_cli bundle "${shapes}" --arch sm_90a --out bundle --force
+      DEPENDS warpmill_cli "${shapes}"
+      VERBATIM)
+    add_custom_target(shipped_bundle ALL DEPENDS bundle/manifest.txt)
+    install(DIRECTORY "${PROJECT_BINARY_DIR}/bundle" DESTINATION warpmill)
+  endif()
   return()
 endif()
 

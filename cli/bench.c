@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "cpu/cpu.h"
-#include "describe.h"
+#include "listing.h"
 #include "verify.h"
 #include "workload.h"
 
@@ -13,14 +13,14 @@ static wm_status bench(const request *r, int64_t m, workload *w) {
     double error = 0, microseconds = 0;
     int64_t checked = 0;
     WM_TRY(open_workload(r, m, w));
-    WM_TRY(check_workload(w, &r->options, &error, &checked));
-    WM_TRY(time_workload(w, &r->options, BURST_US, ROUNDS, &microseconds));
+    WM_TRY(check_workload(w, &r->shape.options, &error, &checked));
+    WM_TRY(time_workload(w, &r->shape.options, BURST_US, ROUNDS, &microseconds));
     printf("problem  ");
-    print_problem(r, m);
+    print_problem(&r->shape, m);
     printf(", %" PRId64 " valid rows\n", w->valid_rows);
     if (w->is_on_gpu) {
         wm_plan_info plan;
-        WM_TRY(plan_workload(w, &r->options, &plan));
+        WM_TRY(plan_workload(w, &r->shape.options, &plan));
         printf("device   %s\nplan     %s%s\n", w->device.name, plan.name, plan.tuned ? " (tuned)" : "");
     } else {
         printf("device   CPU, %d threads\n", wm_cpu_count());
@@ -34,9 +34,9 @@ static wm_status bench(const request *r, int64_t m, workload *w) {
 }
 
 wm_status run_bench(const request *r) {
-    for (size_t i = 0; i < r->m_count; i++) {
+    for (size_t i = 0; i < r->shape.m_count; i++) {
         workload w;
-        const wm_status status = bench(r, r->ms[i], &w);
+        const wm_status status = bench(r, r->shape.ms[i], &w);
         close_workload(&w);
         WM_TRY(status);
     }

@@ -10,6 +10,7 @@
 #include "cpu/cpu.h"
 #include "driver/driver.h"
 #include "exec/tuning_file.h"
+#include "jit/bundles.h"
 #include "jit/cache.h"
 #include "request.h"
 
@@ -109,6 +110,17 @@ static void print_gpus(void) {
     }
 }
 
+static void print_bundles(void) {
+    if (!wm_first_bundle())
+        printf("bundle    none\n");
+    for (const wm_bundle *b = wm_first_bundle(); b; b = b->next) {
+        const wm_manifest *m = &b->manifest;
+        printf("bundle    %zu kernels for sm_%d%s in %s\n", m->count, m->arch, wm_arch_suffix(m->arch), b->folder);
+        if (!wm_bundle_suits_driver(b, wm_driver_version()))
+            printf("          it is ignored: it needs a driver for CUDA %d\n", m->cuda_major);
+    }
+}
+
 wm_status run_info(const request *r) {
     (void)r;
     printf("warpmill  %d.%d.%d\n", WM_VERSION_MAJOR, WM_VERSION_MINOR, WM_VERSION_PATCH);
@@ -119,6 +131,7 @@ wm_status run_info(const request *r) {
         printf("compiler  NVRTC %d.%d, %s\n", compiler.major, compiler.minor, compiler.path);
     else
         printf("compiler  none: %s\n", wm_last_error());
+    print_bundles();
     cache_survey survey;
     if (survey_cache(COUNT, &survey) == WM_OK)
         print_survey("cache     ", &survey);

@@ -5,29 +5,38 @@
 #include "request.h"
 
 static const char USAGE[] =
-    "usage: warpmill info                     devices, compiler, cache and tuning files\n"
+    "usage: warpmill info                     devices, compiler, bundles, cache and tuning files\n"
     "       warpmill plan OP PROBLEM [--all]  the chosen plan and its runners-up; needs no GPU\n"
     "       warpmill compile OP PROBLEM       fill the kernel cache; needs no GPU\n"
     "       warpmill bench OP PROBLEM         run on random data, check the result and time it\n"
     "       warpmill tune OP PROBLEM [--all]  time the candidates and save the fastest\n"
+    "       warpmill bundle INPUT --out DIR   compile all that INPUT can need into a folder; needs no GPU\n"
+    "       warpmill verify DIR               check every file of a bundle\n"
     "       warpmill cache [info|verify|clear]\n"
     "\n"
     "OP       fp8-gemm, fp8-contiguous, fp8-offsets, fp8-masked,\n"
-    "         gemm, segment-gemm, k-grouped-gemm, grouped-gemm or hc-prenorm\n"
-    "PROBLEM  --m M[,M...] --n N --k K   M and K count all groups; for fp8-masked, M is one's capacity\n"
+    "         gemm, segment-gemm, contiguous-gemm, masked-gemm, k-grouped-gemm, grouped-gemm or hc-prenorm\n"
+    "PROBLEM  --m M[,M...] --n N --k K   M and K count all groups; if masked, M is one's capacity\n"
     "         --groups G                 also gemm's batch, and hc-prenorm's splits\n"
     "         --expected-m ROWS          typical valid rows of a group\n"
     "         --a-type, --b-type, --d-type e4m3|e5m2|bf16|fp16|tf32|fp32|fp64|int8|int32\n"
+    "         --index-type int32|int64\n"
     "         --order nn|nt|tn|tt        t if a [M, K], and then if b [K, N], is column-major\n"
     "         --activation relu|leaky-relu|gelu|silu|sigmoid|tanh|hardswish\n"
     "         --schedule data-parallel|split-k|stream-k\n"
     "         --b-scale-rows 128|1  --bias  --accumulate\n"
     "         --sms COUNT  --no-pdl  --constant-weights  --batch-invariant\n"
+    "INPUT    a file with an OP and a PROBLEM on each line, where no --m means every M;\n"
+    "         or a model's config.json or folder; or a bundle, to make it again\n"
+    "         --tp GPUS  --ep GPUS       how the model's layers, and its experts, are divided\n"
+    "         --fp8                      its weights are quantised as they are loaded\n"
     "\n"
-    "--arch sm_90a|...        plan, compile: the target (default: GPU 0, or sm_90a if there is none)\n"
+    "--arch sm_90a|...        plan, compile, bundle: the target (default: GPU 0, or sm_90a if there is none)\n"
     "--plan NAME              plan, compile, bench: use this plan\n"
     "--device cpu|cuda[:N]    bench, tune (default: GPU 0, or the CPU if there is none)\n"
-    "--all                    plan, compile, tune: every candidate\n";
+    "--all                    plan, compile, tune, bundle: every candidate\n"
+    "--dry-run                bundle: only list the shapes and count their kernels\n"
+    "--force                  bundle: write into a folder that is not empty\n";
 
 static const struct {
     const char *name;
@@ -39,6 +48,8 @@ static const struct {
     {"compile", TAKES_PROBLEM | TAKES_ARCH | TAKES_PLAN | TAKES_ALL, run_compile},
     {"bench", TAKES_PROBLEM | TAKES_PLAN | TAKES_DEVICE, run_bench},
     {"tune", TAKES_PROBLEM | TAKES_ALL | TAKES_DEVICE, run_tune},
+    {"bundle", TAKES_WORD | TAKES_ARCH | TAKES_ALL | TAKES_OUT | TAKES_MODEL, run_bundle},
+    {"verify", TAKES_WORD, run_verify},
     {"cache", TAKES_WORD, run_cache},
 };
 
@@ -55,17 +66,20 @@ static wm_status run(int count, char **words) {
     for (size_t i = 0; count > 1 && i < WM_COUNT(COMMANDS); i++)
         if (!strcmp(words[1], COMMANDS[i].name)) {
             request r;
-            WM_TRY(parse_request(words[1], COMMANDS[i].takes, count - 2, words + 2, &r));
+            WM_TRY(parse_request(words[1], COMMANDS[i].takes, (wm_words){words + 2, words + count}, &r));
             return COMMANDS[i].run(&r);
         }
-    return WM_INVALID("the command is \"%s\": it must be info, plan, compile, bench, tune or cache; see --help",
-                      count > 1 ? words[1] : "");
+    return WM_INVALID(
+        "the command is \"%s\": it must be info, plan, compile, bench, tune, bundle, verify or cache; see --help",
+        count > 1 ? words[1] : "");
 }
 
 int main(int count, char **words) {
     wm_status status = run(count, words);
     if (fflush(stdout) != 0 && status == WM_OK)
         status = WM_FAIL(WM_IO_ERROR, "cannot write the output: %m");
+    for (char warning[1024]; wm_take_warning(warning, sizeof warning);)
+        fprintf(stderr, "warpmill: warning: %s\n", warning);
     if (status != WM_OK)
         fprintf(stderr, "warpmill: %s\n", wm_last_error());
     return status == WM_OK ? 0 : status == WM_INVALID_ARGUMENT ? 2 : 1;

@@ -1,33 +1,30 @@
 /* A parsed command line, and the commands that take one. */
 #pragma once
-#include <stdbool.h>
-
 #include "base/error.h"
-
-enum { MAX_SIZES_OF_M = 256 };
-
-typedef enum { FP8_GEMM, GEMM, GROUPED_GEMM, PRENORM_GEMM } operation;
+#include "shapes/shape.h"
 
 typedef struct {
     const char *operand; /* the word after the command, or NULL */
-    operation kind;      /* if that word is an operation */
-    int32_t layout;      /* of its rows or its K; the problems of GROUPED_GEMM are segments of rows */
-    int64_t ms[MAX_SIZES_OF_M];
-    size_t m_count;
-    int64_t n, k, groups, expected_m, b_scale_rows, device_index;
-    int32_t a_type, b_type, d_type; /* TYPE_TF32 is one too */
-    int32_t order;                  /* bit 1 is set if a is column-major, and bit 0 if b [K, N] is */
-    int32_t activation, schedule;
-    bool has_bias, accumulates, lists_all, uses_cpu;
-    const char *arch;
-    wm_options options;
+    wm_shape shape;      /* if that word is an operation */
+    int64_t device_index, tensor_parallel, expert_parallel;
+    bool lists_all, uses_cpu, overwrites, is_dry_run, uses_fp8;
+    const char *arch, *out;
 } request;
 
 /* Which flags a command takes, beside --help. */
-enum { TAKES_PROBLEM = 1, TAKES_ARCH = 2, TAKES_PLAN = 4, TAKES_ALL = 8, TAKES_DEVICE = 16, TAKES_WORD = 32 };
+enum {
+    TAKES_PROBLEM = 1 << 0,
+    TAKES_ARCH = 1 << 1,
+    TAKES_PLAN = 1 << 2,
+    TAKES_ALL = 1 << 3,
+    TAKES_DEVICE = 1 << 4,
+    TAKES_WORD = 1 << 5,
+    TAKES_OUT = 1 << 6,
+    TAKES_MODEL = 1 << 7,
+};
 
 /* `words` are those after the command. */
-wm_status parse_request(const char *command, unsigned takes, int count, char **words, request *r);
+wm_status parse_request(const char *command, unsigned takes, wm_words words, request *r);
 
 wm_status run_info(const request *r);
 wm_status run_plan(const request *r);
@@ -35,3 +32,5 @@ wm_status run_compile(const request *r);
 wm_status run_cache(const request *r);
 wm_status run_bench(const request *r);
 wm_status run_tune(const request *r);
+wm_status run_bundle(const request *r);
+wm_status run_verify(const request *r);

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "describe.h"
 #include "exec/tuning_file.h"
+#include "listing.h"
 
 #include "progress.h"
 #include "verify.h"
@@ -55,20 +55,20 @@ static wm_status race(const request *r, int64_t m, workload *w, const wm_call *c
     const wm_status compiled = compile_plans(call, NULL, plans, kept);
     if (compiled != WM_IO_ERROR) /* Without a cache, each is compiled again as it is timed. */
         WM_TRY(compiled);
-    WM_TRY(time_plans(w, r->options, plans, kept, "timing", 400, 3));
+    WM_TRY(time_plans(w, r->shape.options, plans, kept, "timing", 400, 3));
     qsort(plans + 1, kept - 1, sizeof *plans, by_time);
     const size_t finalists = kept < FINALISTS ? kept : FINALISTS;
-    WM_TRY(time_plans(w, r->options, plans, finalists, "final", 1500, 7));
+    WM_TRY(time_plans(w, r->shape.options, plans, finalists, "final", 1500, 7));
     const double before_us = plans->estimated_us;
     qsort(plans, finalists, sizeof *plans, by_time);
 
-    wm_options winner = r->options;
+    wm_options winner = r->shape.options;
     double error;
     int64_t checked;
     winner.plan = plans->name;
     WM_TRY(check_workload(w, &winner, &error, &checked));
     WM_TRY(save(w, &winner, path));
-    print_problem(r, m);
+    print_problem(&r->shape, m);
     printf(": %.2f us, from %.2f, with %s\n", plans->estimated_us, before_us, plans->name);
     return WM_OK;
 }
@@ -85,7 +85,7 @@ static wm_status tune(const request *r, int64_t m, workload *w, char *path) {
     wm_plan_info *plans;
     size_t count;
     wm_call call;
-    WM_TRY(lower_workload(w, &r->options, &call));
+    WM_TRY(lower_workload(w, &r->shape.options, &call));
     WM_TRY(list_plans(&call, NULL, &plans, &count));
     const wm_status status = race(r, m, w, &call, plans, count, path);
     free(plans);
@@ -95,18 +95,18 @@ static wm_status tune(const request *r, int64_t m, workload *w, char *path) {
 wm_status run_tune(const request *r) {
     if (r->uses_cpu)
         return WM_INVALID("--device is cpu: only a GPU has plans to tune");
-    if (r->schedule)
+    if (r->shape.schedule)
         return WM_INVALID("--schedule is given: a call that forces one does not use the tuning file");
     request on_gpu = *r;
     on_gpu.device_index = r->device_index < 0 ? 0 : r->device_index;
     char path[WM_PATH_BYTES] = "";
-    for (size_t i = 0; i < r->m_count; i++) {
-        if (!r->ms[i] || !r->n)
-            return WM_INVALID("%s is 0: an empty problem has nothing to tune", r->n ? "--m" : "--n");
+    for (size_t i = 0; i < r->shape.m_count; i++) {
+        if (!r->shape.ms[i] || !r->shape.n)
+            return WM_INVALID("%s is 0: an empty problem has nothing to tune", r->shape.n ? "--m" : "--n");
     }
-    for (size_t i = 0; i < r->m_count; i++) {
+    for (size_t i = 0; i < r->shape.m_count; i++) {
         workload w;
-        const wm_status status = tune(&on_gpu, r->ms[i], &w, path);
+        const wm_status status = tune(&on_gpu, r->shape.ms[i], &w, path);
         close_workload(&w);
         WM_TRY(status);
     }

@@ -76,7 +76,7 @@ static wm_status compare_sample(const workload *w, const wm_gemm_params *p, doub
     return WM_OK;
 }
 
-static wm_status copy_outputs(const workload *w, const operands *to, const operands *from) {
+static wm_status copy_outputs(const workload *w, const wm_operands *to, const wm_operands *from) {
     static const int OUTPUTS[] = {D, SQUARES};
     for (size_t i = 0; w->is_on_gpu && i < WM_COUNT(OUTPUTS); i++)
         if (from->at[OUTPUTS[i]].type)
@@ -86,12 +86,12 @@ static wm_status copy_outputs(const workload *w, const operands *to, const opera
 }
 
 wm_status check_workload(workload *w, const wm_options *options, double *relative_error, int64_t *checked) {
-    request as_segments = *w->request;
+    wm_shape as_segments = *w->shape;
     wm_call on_host;
     wm_plan_info plan;
     *checked = 0;
     as_segments.kind = as_segments.kind == GROUPED_GEMM ? GEMM : as_segments.kind;
-    WM_TRY(lower_request(&as_segments, &w->host, NULL, true, &on_host));
+    WM_TRY(wm_lower_shape(&as_segments, &w->host, NULL, true, &on_host));
     /* NaN, so that an element that is never written shows. */
     memset(w->host.at[D].data, 0xFF, tensor_bytes(&w->host.at[D]));
     WM_TRY(copy_outputs(w, &w->run, &w->host));

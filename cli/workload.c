@@ -9,6 +9,14 @@
 
 enum { COLD_BYTES = 160 << 20, MAX_COPIES = 256, MAX_CALLS = 256, TABLE_SIZE = 1 << 12 };
 
+size_t tensor_bytes(const wm_tensor *tensor) {
+    int64_t elements = 0;
+    for (int i = 0; i < tensor->rank; i++)
+        if (tensor->shape[i] * tensor->strides[i] > elements)
+            elements = tensor->shape[i] * tensor->strides[i];
+    return (size_t)(elements * wm_type_bytes(tensor->type));
+}
+
 uint32_t next_random(uint64_t *state) {
     *state = *state * 6364136223846793005U + 1442695040888963407U;
     return (uint32_t)(*state >> 33);
@@ -38,53 +46,53 @@ static void fill(const wm_tensor *t, float mean, float spread, uint64_t *state) 
 }
 
 /* From half to one and a half times the mean, in a scrambled order. */
-static int64_t size_of_group(const request *r, int32_t group, int64_t mean) {
-    const double place = ((double)((int64_t)group * 37 % r->groups) + 0.5) / (double)r->groups;
+static int64_t size_of_group(const wm_shape *shape, int32_t group, int64_t mean) {
+    const double place = ((double)((int64_t)group * 37 % shape->groups) + 0.5) / (double)shape->groups;
     return (int64_t)((double)mean * (0.5 + place) + 0.5);
 }
 
 /* For the operations in which every row of d is valid. */
-static void fill_all_rows(const request *r, int64_t m, workload *w) {
+static void fill_all_rows(const wm_shape *shape, int64_t m, workload *w) {
     int32_t *index = w->host.at[INDEX].data;
     for (int64_t row = 0; row < w->rows; row++)
         w->row_groups[row] = (int32_t)(row / m);
-    for (int32_t group = 0; index && group < r->groups; group++) {
-        const int64_t end = index[group] + size_of_group(r, group, (r->k + r->groups - 1) / r->groups);
-        index[group + 1] = (int32_t)(end < r->k ? end : r->k);
+    for (int32_t group = 0; index && group < shape->groups; group++) {
+        const int64_t end = index[group] + size_of_group(shape, group, (shape->k + shape->groups - 1) / shape->groups);
+        index[group + 1] = (int32_t)(end < shape->k ? end : shape->k);
     }
     w->valid_rows = w->rows;
-    w->products = (double)(r->kind == PRENORM_GEMM || index ? m : w->rows) * (double)r->n *
-                  (double)(index ? index[r->groups] : r->k);
+    w->products = (double)(shape->kind == PRENORM_GEMM || index ? m : w->rows) * (double)shape->n *
+                  (double)(index ? index[shape->groups] : shape->k);
 }
 
 /* Shares the rows among the groups, as far as they fit. */
-static void route(const request *r, int64_t m, workload *w) {
-    const bool is_masked = r->layout == WM_MASKED;
-    const int64_t share = is_masked ? m : (m + r->groups - 1) / r->groups;
-    const int64_t mean = r->expected_m                                ? r->expected_m
-                         : r->layout == WM_CONTIGUOUS && share >= 128 ? share - 64
-                                                                      : share;
+static void route(const wm_shape *shape, int64_t m, workload *w) {
+    const bool is_masked = shape->layout == WM_MASKED;
+    const int64_t share = is_masked ? m : (m + shape->groups - 1) / shape->groups;
+    const int64_t mean = shape->expected_m                                ? shape->expected_m
+                         : shape->layout == WM_CONTIGUOUS && share >= 128 ? share - 64
+                                                                          : share;
     int32_t *index = w->host.at[INDEX].data;
     memset(w->row_groups, -1, (size_t)w->rows * sizeof *w->row_groups);
     int64_t start = 0;
-    for (int32_t group = 0; group < r->groups; group++) {
-        const int64_t room = is_masked ? m : m - start, wanted = size_of_group(r, group, mean);
+    for (int32_t group = 0; group < shape->groups; group++) {
+        const int64_t room = is_masked ? m : m - start, wanted = size_of_group(shape, group, mean);
         const int64_t rows = wanted < room ? wanted : room;
         for (int64_t row = 0; row < rows; row++)
             w->row_groups[start + row] = group;
         w->valid_rows += rows;
-        start += is_masked                                                        ? m
-                 : r->layout == WM_CONTIGUOUS && (rows + 127) / 128 * 128 <= room ? (rows + 127) / 128 * 128
-                                                                                  : rows;
-        if (is_masked || r->layout == WM_OFFSETS)
+        start += is_masked                                                            ? m
+                 : shape->layout == WM_CONTIGUOUS && (rows + 127) / 128 * 128 <= room ? (rows + 127) / 128 * 128
+                                                                                      : rows;
+        if (is_masked || shape->layout == WM_OFFSETS)
             index[group + !is_masked] = (int32_t)(is_masked ? rows : start);
     }
-    if (r->layout == WM_CONTIGUOUS)
+    if (shape->layout == WM_CONTIGUOUS)
         memcpy(index, w->row_groups, (size_t)m * sizeof *index);
-    w->products = (double)w->valid_rows * (double)r->n * (double)r->k;
+    w->products = (double)w->valid_rows * (double)shape->n * (double)shape->k;
 }
 
-static wm_status make_host_data(const request *r, int64_t m, workload *w) {
+static wm_status make_host_data(const wm_shape *shape, int64_t m, workload *w) {
     uint64_t state = 1;
     for (int i = 0; i < TENSORS; i++) {
         wm_tensor *t = &w->host.at[i];
@@ -98,16 +106,22 @@ static wm_status make_host_data(const request *r, int64_t m, workload *w) {
                                                                   : 1.0F,
                  &state);
     }
-    const bool has_all_rows = r->layout == WM_DENSE || r->layout == WM_K_OFFSETS;
-    w->rows = has_all_rows || r->layout == WM_MASKED ? m * r->groups : m;
+    const bool has_all_rows = shape->layout == WM_DENSE || shape->layout == WM_K_OFFSETS;
+    w->rows = has_all_rows || shape->layout == WM_MASKED ? m * shape->groups : m;
     if (!(w->row_groups = malloc((size_t)(w->rows + 1) * sizeof *w->row_groups)))
         return WM_NO_MEMORY();
-    (has_all_rows ? fill_all_rows : route)(r, m, w);
+    (has_all_rows ? fill_all_rows : route)(shape, m, w);
+    /* Those write the index as int32. From its end, it can be widened where it lies. */
+    const wm_tensor *index = &w->host.at[INDEX];
+    for (int64_t i = index->shape[0] - 1; index->type == WM_INT64 && i >= 0; i--) {
+        const int64_t value = ((const int32_t *)index->data)[i];
+        memcpy((int64_t *)index->data + i, &value, sizeof value);
+    }
     return WM_OK;
 }
 
-static operands with_weight_copy(const workload *w, int copy) {
-    operands x = w->run;
+static wm_operands with_weight_copy(const workload *w, int copy) {
+    wm_operands x = w->run;
     x.at[B].data = (char *)x.at[B].data + (size_t)copy * tensor_bytes(&x.at[B]);
     if (x.at[TABLE].type)
         x.at[TABLE].data = (char *)x.at[TABLE].data + (size_t)copy * tensor_bytes(&x.at[TABLE]);
@@ -115,13 +129,13 @@ static operands with_weight_copy(const workload *w, int copy) {
 }
 
 /* Writes the host's table, with each segment of `x` as a problem. */
-static void fill_table(const workload *w, const operands *x) {
+static void fill_table(const workload *w, const wm_operands *x) {
     static const int MATRICES[] = {[TABLE_A] = A, [TABLE_B] = B, [TABLE_C] = C, [TABLE_D] = D};
     const wm_tensor *table = &w->host.at[TABLE];
     const int32_t *offsets = w->host.at[INDEX].data;
     for (i32 group = 0; table->type && group < table->shape[0]; group++) {
         wm_table_entry *e = (wm_table_entry *)((i64 *)table->data + group * table->strides[0]);
-        *e = (wm_table_entry){.m = offsets[group + 1] - offsets[group], .n = w->request->n, .k = w->request->k};
+        *e = (wm_table_entry){.m = offsets[group + 1] - offsets[group], .n = w->shape->n, .k = w->shape->k};
         for (int i = 0; i < 4; i++) {
             const wm_view view = wm_view_of(&x->at[MATRICES[i]]);
             const i64 offset = wm_offset(&view, group, i == TABLE_B ? 0 : offsets[group], 0);
@@ -143,7 +157,7 @@ static wm_status copy_to_gpu(workload *w) {
         WM_TRY(wm_driver_allocate(bytes * copies, &t->data));
         for (size_t copy = 0; copy < copies; copy++) {
             if (i == TABLE) {
-                const operands x = with_weight_copy(w, (int)copy);
+                const wm_operands x = with_weight_copy(w, (int)copy);
                 fill_table(w, &x);
             }
             WM_TRY(
@@ -154,19 +168,20 @@ static wm_status copy_to_gpu(workload *w) {
 }
 
 wm_status open_workload(const request *r, int64_t m, workload *w) {
+    const wm_shape *shape = &r->shape;
     const int index = r->device_index < 0 ? 0 : (int)r->device_index;
     wm_gpu *gpu = NULL;
     wm_call checked;
-    *w = (workload){.request = r,
-                    .host = describe_operands(r, m, WM_CPU, 0),
-                    .run = describe_operands(r, m, WM_CUDA, index),
+    *w = (workload){.shape = shape,
+                    .host = wm_describe_operands(shape, m, WM_CPU, 0),
+                    .run = wm_describe_operands(shape, m, WM_CUDA, index),
                     .weight_copies = 1};
     w->host.workspace_bytes = w->run.workspace_bytes = 0;
-    WM_TRY(lower_request(r, &w->host, &r->options, false, &checked));
+    WM_TRY(wm_lower_shape(shape, &w->host, &shape->options, false, &checked));
     const wm_status found = r->uses_cpu ? WM_NO_DEVICE : wm_gpu_get(index, &gpu);
     if (found != WM_OK && !r->uses_cpu && r->device_index >= 0)
         return found;
-    WM_TRY(make_host_data(r, m, w));
+    WM_TRY(make_host_data(shape, m, w));
     if (found != WM_OK) {
         w->run = w->host;
         fill_table(w, &w->run);
@@ -191,9 +206,9 @@ void close_workload(workload *w) {
 }
 
 wm_status lower_workload(const workload *w, const wm_options *options, wm_call *call) {
-    operands x = w->run;
+    wm_operands x = w->run;
     x.workspace_bytes = INT64_MAX;
-    return lower_request(w->request, &x, options, false, call);
+    return wm_lower_shape(w->shape, &x, options, false, call);
 }
 
 wm_status plan_workload(workload *w, const wm_options *options, wm_plan_info *plan) {
@@ -211,9 +226,9 @@ wm_status plan_workload(workload *w, const wm_options *options, wm_plan_info *pl
 }
 
 wm_status run_workload(const workload *w, const wm_options *options, int weight_copy, void *stream) {
-    const operands x = with_weight_copy(w, weight_copy);
+    const wm_operands x = with_weight_copy(w, weight_copy);
     wm_call call;
-    WM_TRY(lower_request(w->request, &x, options, true, &call));
+    WM_TRY(wm_lower_shape(w->shape, &x, options, true, &call));
     return wm_run_call(&call, stream);
 }
 

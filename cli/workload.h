@@ -1,14 +1,15 @@
 /* A problem filled with random data, on the CPU or a GPU, that can be run and timed. */
 #pragma once
 #include "base/device.h"
-#include "describe.h"
+#include "request.h"
+#include "shapes/describe.h"
 
 typedef struct {
-    const request *request;
+    const wm_shape *shape;
     bool is_on_gpu, switched_context;
     wm_device device;
-    operands host, run;  /* the same tensors in host memory and where they run */
-    int32_t *row_groups; /* for each row of d, over all groups if they are stacked: its group, or -1 */
+    wm_operands host, run; /* the same tensors in host memory and where they run */
+    int32_t *row_groups;   /* for each row of d, over all groups if they are stacked: its group, or -1 */
     int64_t rows, valid_rows;
     double products;
     int weight_copies; /* on a GPU, calls go round this many copies of b, so that it is never in L2 */
@@ -18,6 +19,7 @@ typedef struct {
 wm_status open_workload(const request *r, int64_t m, workload *w);
 void close_workload(workload *w);
 
+size_t tensor_bytes(const wm_tensor *tensor);
 uint32_t next_random(uint64_t *state);
 
 /* For planning and compiling, as if there were any amount of workspace. */

@@ -9,7 +9,8 @@
  *  - A workspace is device memory on 16 bytes. It need not be cleared, and holds nothing from one call to the next.
  *    Calls on one stream may share it. The CPU needs none.
  *  - Outputs may not overlap themselves or any other tensor, unless the call says otherwise.
- *  - The same call on the same kind of device, with the same tuning file, gives the same bits.
+ *  - The same call on the same kind of device, with the same tuning file, gives the same bits. Where there is no
+ *    compiler, the bundles must be the same too.
  *
  * Structs that start with struct_size grow at their end, and zero in a new field keeps the earlier behaviour.
  * Start them with WM_INIT:  wm_options options = WM_INIT(wm_options);
@@ -40,13 +41,18 @@ enum {
     WM_UNSUPPORTED = 2,      /* the call makes sense, but this version or this device cannot run it */
     WM_NO_DEVICE = 3,        /* no CUDA driver, or no such device */
     WM_OUT_OF_MEMORY = 4,    /* host memory */
-    WM_COMPILE_FAILED = 5,   /* the kernel is not cached, and NVRTC is missing or refused it */
+    WM_COMPILE_FAILED = 5,   /* the kernel is in no bundle, and NVRTC is missing or refused it */
     WM_DRIVER_ERROR = 6,
     WM_IO_ERROR = 7,
+    WM_CANCELLED = 8, /* by the caller's progress function */
 };
 
 /* Why this thread's last failed call failed. Valid until the thread's next call. */
 WM_API const char *wm_last_error(void);
+
+/* Takes the oldest report of a fault that some call of this process worked round, such as a damaged file in a bundle.
+ * Returns 0 if there is none, which costs one load from memory. The first 16 are kept until they are taken. */
+WM_API int32_t wm_take_warning(char *text, size_t capacity);
 
 /* The library's version: major * 10000 + minor * 100 + patch. */
 WM_API uint32_t wm_version(void);
@@ -378,11 +384,13 @@ typedef struct {
     uint32_t struct_size;
     int32_t was_cached;
     int64_t cubin_bytes;
-    char key[72];   /* names the kernel in the cache */
-    char log[2048]; /* the compiler's report: registers, spills and warnings */
+    char key[72];   /* names the kernel in the cache, or in the bundle */
+    char log[2048]; /* the compiler's report: registers, spills and warnings; empty for a bundled kernel */
+    int64_t was_bundled;
 } wm_kernel_info;
 
-/* Puts the call's kernels in the disk cache. `info` describes the main one, and may be NULL. */
+/* Puts the call's kernels in the disk cache, unless a bundle has them. `info` describes the main one, and may be NULL.
+ */
 WM_API wm_status wm_fp8_gemm_compile(const wm_fp8_gemm_args *args, const wm_options *options, const char *arch,
                                      wm_kernel_info *info);
 WM_API wm_status wm_gemm_compile(const wm_gemm_args *args, const wm_options *options, const char *arch,
@@ -391,6 +399,39 @@ WM_API wm_status wm_grouped_gemm_compile(const wm_grouped_gemm_args *args, const
                                          wm_kernel_info *info);
 WM_API wm_status wm_prenorm_gemm_compile(const wm_prenorm_gemm_args *args, const wm_options *options, const char *arch,
                                          wm_kernel_info *info);
+
+/* ---- Having kernels ready ---- */
+
+/* Returns 0 to go on. */
+typedef int32_t wm_progress(void *context, int64_t done, int64_t total);
+
+enum {
+    WM_EVERY_CANDIDATE =
+        1 << 0,              /* not only the plans that would be chosen: any tuning file or forced plan may follow */
+    WM_FP8_WEIGHTS = 1 << 1, /* the model runs in FP8, although its configuration does not say so */
+};
+
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags;
+    /* UTF-8: either a model's config.json, or lines such as "fp8-gemm --n 4096 --k 7168" with the flags of the
+     * `warpmill` program. A line with no --m stands for every M. */
+    const char *shapes;
+    const char *arch; /* NULL to load the kernels on device_index. Else they are only cached, and no GPU is needed. */
+    int64_t device_index;
+    int64_t tensor_parallel, expert_parallel; /* GPUs that share a model's layers, and its experts; 0 counts as 1 */
+    wm_progress *progress;                    /* optional; is called on the caller's thread */
+    void *context;                            /* for it */
+} wm_prepare_args;
+
+/* Compiles, on all CPUs, every kernel that the shapes can need. It allocates no operands. `count` gets the number of
+ * kernels, and may be NULL. */
+WM_API wm_status wm_prepare(const wm_prepare_args *args, int64_t *count);
+
+/* From now on, kernels are taken from this folder, which `warpmill bundle` wrote, before they are compiled. Each file
+ * is checked when it is first needed. WM_UNSUPPORTED if the folder holds another version's kernels.
+ * In a process that has bundles and no compiler, the planner keeps to their kernels where it can. */
+WM_API wm_status wm_add_bundle(const char *folder);
 
 #ifdef __cplusplus
 }

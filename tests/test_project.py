@@ -17,6 +17,7 @@ BELOW = {
     "src/plan": {"base", "shared"},
     "src/exec": {"base", "shared", "driver", "jit", "plan"},
     "src/ops": {"base", "shared", "cpu", "exec", "jit", "plan"},
+    "src/shapes": {"base", "shared", "cpu", "exec", "ops"},
     "kernels/shared": set(),
     "kernels/ptx": {"shared"},
     "kernels/parts": {"shared", "ptx"},

@@ -9,6 +9,17 @@ PyObject *raise_status(wm_status status) {
     return PyErr_Format(kind, "%s", wm_last_error());
 }
 
+bool has_succeeded(wm_status status) {
+    if (status == WM_CANCELLED) /* A progress function has raised. */
+        return false;
+    for (char warning[1024]; wm_take_warning(warning, sizeof warning);)
+        if (PyErr_WarnFormat(PyExc_RuntimeWarning, 2, "%s", warning) != 0)
+            return false;
+    if (status != WM_OK)
+        raise_status(status);
+    return status == WM_OK;
+}
+
 bool has_count(Py_ssize_t count, Py_ssize_t wanted) {
     if (count != wanted)
         PyErr_Format(PyExc_TypeError, "%zd arguments were given where %zd are needed", count, wanted);

@@ -5,14 +5,17 @@
 /* Returns NULL. */
 PyObject *raise_status(wm_status status);
 
+/* Passes on the library's warnings, and then raises the status unless it is WM_OK. */
+bool has_succeeded(wm_status status);
+
 /* Compiling, launching and CPU work can all block, so the GIL is released. */
 #define CALL_OR_RAISE(call)                                                                                            \
     do {                                                                                                               \
         PyThreadState *saved = PyEval_SaveThread();                                                                    \
         const wm_status status = (call);                                                                               \
         PyEval_RestoreThread(saved);                                                                                   \
-        if (status != WM_OK)                                                                                           \
-            return raise_status(status);                                                                               \
+        if (!has_succeeded(status))                                                                                    \
+            return NULL;                                                                                               \
     } while (0)
 
 bool has_count(Py_ssize_t count, Py_ssize_t wanted);

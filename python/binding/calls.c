@@ -43,7 +43,8 @@ static PyObject *list_plans(const call *c, const char *arch) {
 static PyObject *compile_kernel(const call *c, const char *arch) {
     wm_kernel_info info = WM_INIT(wm_kernel_info);
     CALL_OR_RAISE(c->operation->compile(c->args, &c->options, arch, &info));
-    return Py_BuildValue("sNLs", info.key, PyBool_FromLong(info.was_cached), (long long)info.cubin_bytes, info.log);
+    return Py_BuildValue("sNLsN", info.key, PyBool_FromLong(info.was_cached), (long long)info.cubin_bytes, info.log,
+                         PyBool_FromLong(info.was_bundled != 0));
 }
 
 /* An inquiry is a tuple: whether to compile, the architecture, and a list that takes the answer. */

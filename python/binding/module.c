@@ -1,5 +1,6 @@
 /* warpmill._core: the C API with positional arguments. _core.pyi has the signatures. */
 #include "calls.h"
+#include "prepare.h"
 
 static PyObject *fp8_gemm(PyObject *module, PyObject *const *v, Py_ssize_t count) {
     (void)module;
@@ -167,8 +168,8 @@ static PyObject *version(PyObject *module, PyObject *const *v, Py_ssize_t count)
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {METHOD(fp8_gemm),           METHOD(gemm),           METHOD(grouped_gemm),
                                 METHOD(grouped_gemm_table), METHOD(prenorm_gemm),   METHOD(pad_offsets),
-                                METHOD(quantize),           METHOD(convert_scales), METHOD(version),
-                                {NULL, NULL, 0, NULL}};
+                                METHOD(quantize),           METHOD(convert_scales), METHOD(prepare),
+                                METHOD(add_bundle),         METHOD(version),        {NULL, NULL, 0, NULL}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "warpmill._core", .m_methods = methods};
 

@@ -6,6 +6,7 @@ from warpmill._gemm import gemm
 from warpmill._grouped import grouped_gemm, grouped_gemm_table
 from warpmill._inspect import Kernel, Plan, plans, precompile
 from warpmill._prenorm import prenorm_gemm
+from warpmill._prepare import add_bundle, prepare
 from warpmill._scales import column_major_scales, pack_ue8m0, quantize, unpack_ue8m0
 from warpmill._segments import k_grouped_gemm, pad_offsets, segment_gemm
 from warpmill._types import BAD_COUNT, BAD_ID, BAD_OFFSET, BAD_PROBLEM, BAD_SCALE
@@ -19,6 +20,7 @@ __all__ = [
     "BAD_SCALE",
     "Kernel",
     "Plan",
+    "add_bundle",
     "column_major_scales",
     "deep_gemm",
     "flashinfer",
@@ -32,6 +34,7 @@ __all__ = [
     "plans",
     "precompile",
     "prenorm_gemm",
+    "prepare",
     "quantize",
     "segment_gemm",
     "unpack_ue8m0",

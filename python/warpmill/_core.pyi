@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 from torch import Tensor
 
 from warpmill._types import Formula, Operand, Options
@@ -59,4 +61,15 @@ def quantize(
     x: Tensor, out: Operand, block_rows: int, block_cols: int, power_of_two: bool, options: Options, /
 ) -> None: ...
 def convert_scales(source: Tensor, to: Tensor, status: Tensor | None, /) -> None: ...
+def prepare(
+    shapes: bytes,
+    arch: str | None,
+    device: int,
+    tp: int,
+    ep: int,
+    flags: int,
+    progress: Callable[[int, int], object] | None,
+    /,
+) -> int: ...
+def add_bundle(folder: bytes, /) -> None: ...
 def version() -> str: ...

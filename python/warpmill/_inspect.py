@@ -23,12 +23,13 @@ class Plan(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """A compiled kernel in the disk cache. `log` is the compiler's report."""
+    """A compiled kernel in the disk cache or a bundle. `log` is the compiler's report."""
 
     key: str
     was_cached: bool
     cubin_bytes: int
     log: str
+    was_bundled: bool
 
 
 def _inquire(function: Callable[..., object], compiles: bool, arch: str | None, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/error.h"
+
 enum { LARGEST_FILE_BYTES = 64 << 20 };
 
 static char *read_open_file(int file, size_t *bytes) {
@@ -45,11 +47,17 @@ char *wm_read_file(const char *path, size_t *bytes) {
     return data;
 }
 
-/* Errors are left to show when the file is made, so losing a race to make a folder is not one. */
-static void make_folders_above(char *path) {
+bool wm_join_path(char path[WM_PATH_BYTES], const char *folder, const char *name, const char *suffix) {
+    if (snprintf(path, WM_PATH_BYTES, "%s/%s%s", folder, name, suffix) < WM_PATH_BYTES)
+        return true;
+    errno = ENAMETOOLONG;
+    return false;
+}
+
+void wm_make_folders_above(char *path, unsigned mode) {
     for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = 0;
-        mkdir(path, 0700);
+        mkdir(path, mode);
         *slash = '/';
     }
 }
@@ -71,7 +79,7 @@ bool wm_replace_file(const char *path, const void *data, size_t bytes) {
         errno = ENAMETOOLONG;
         return false;
     }
-    make_folders_above(draft);
+    wm_make_folders_above(draft, 0700);
     const int file = mkostemp(draft, O_CLOEXEC);
     if (file < 0)
         return false;
@@ -83,6 +91,13 @@ bool wm_replace_file(const char *path, const void *data, size_t bytes) {
     unlink(draft);
     errno = reason;
     return false;
+}
+
+wm_status wm_save_in(const char *folder, const char *name, const char *suffix, const void *data, size_t bytes) {
+    char path[WM_PATH_BYTES];
+    if (wm_join_path(path, folder, name, suffix) && wm_replace_file(path, data, bytes))
+        return WM_OK;
+    return WM_FAIL(WM_IO_ERROR, "cannot write %s: %m", path);
 }
 
 const char *wm_environment(const char *name) {

@@ -1,7 +1,8 @@
 /* Whole files. On failure these leave the reason in errno. */
 #pragma once
 #include <stdbool.h>
-#include <stddef.h>
+
+#include "warpmill.h"
 
 enum { WM_PATH_BYTES = 4096 };
 
@@ -10,6 +11,15 @@ char *wm_read_file(const char *path, size_t *bytes);
 
 /* Readers see the old file or the whole new one. Missing folders are made, for the owner alone: they may hold code. */
 bool wm_replace_file(const char *path, const void *data, size_t bytes);
+
+/* The same for a file in a folder, with the reason in wm_last_error. */
+wm_status wm_save_in(const char *folder, const char *name, const char *suffix, const void *data, size_t bytes);
+
+/* False if it is too long. */
+bool wm_join_path(char path[WM_PATH_BYTES], const char *folder, const char *name, const char *suffix);
+
+/* Errors are left to show when a file is made there, so losing a race to make a folder is not one. */
+void wm_make_folders_above(char *path, unsigned mode);
 
 /* The variable's value, or NULL if it is unset or empty. */
 const char *wm_environment(const char *name);

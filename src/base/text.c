@@ -44,7 +44,7 @@ char *wm_next_line(wm_lines *lines) {
         *end = 0;
         const char *from = line;
         if (lines->number++ == 0)
-            wm_skip(&from, "\xEF\xBB\xBF");
+            wm_skip(&from, WM_BYTE_ORDER_MARK);
         char *to = line;
         for (bool after_blank = false; *from && *from != '#';) {
             if (wm_skip(&from, " ") || wm_skip(&from, "\t") || wm_skip(&from, "\xC2\xA0")) {
@@ -61,6 +61,13 @@ char *wm_next_line(wm_lines *lines) {
             return line;
     }
     return NULL;
+}
+
+size_t wm_count_lines(const char *text) {
+    size_t count = 0;
+    for (; *text; text++)
+        count += *text == '\n';
+    return count;
 }
 
 bool wm_read_number(const char **text, int64_t largest, int64_t *value) {

@@ -113,7 +113,7 @@ static wm_status set_up_kernel(int index, CUlibrary library, wm_kernel_needs nee
     CUdevice device;
     int actual_registers;
     WM_TRY(WM_CUDA_CALL(cuDeviceGet, &device, index));
-    WM_TRY(WM_CUDA_CALL(cuLibraryGetKernel, kernel, library, "warpmill_kernel"));
+    WM_TRY(WM_CUDA_CALL(cuLibraryGetKernel, kernel, library, WM_KERNEL_SYMBOL));
     WM_TRY(WM_CUDA_CALL(cuKernelGetAttribute, &actual_registers, CU_FUNC_ATTRIBUTE_NUM_REGS, *kernel, device));
     if (actual_registers < needs.registers)
         return WM_FAIL(WM_COMPILE_FAILED, "the compiler gave a kernel %d registers where it must start with %d",

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -113,17 +114,19 @@ wm_status wm_gpu_kernel(wm_gpu *gpu, const wm_spec *spec, wm_kernel **kernel) {
     return WM_OK;
 }
 
-wm_status wm_target_plan(const wm_target *target, const wm_problem *problem, const wm_config *forced, wm_plan *plan,
-                         bool *is_tuned) {
-    *is_tuned = false;
-    if (forced->kernel != CHOOSE)
-        return wm_plan_config(problem, &target->device, forced, plan);
-    const wm_config *tuned = wm_find_tuned_plan(&target->tuning, problem, &target->device);
-    *is_tuned = tuned && tuned->kernel != KERNEL_GENERAL && !problem->schedule &&
-                wm_plan_config(problem, &target->device, tuned, plan) == WM_OK;
-    if (!*is_tuned)
-        *plan = wm_best_plan(problem, &target->device);
-    return WM_OK;
+wm_status wm_store_kernel(const wm_spec *spec, int arch, wm_kernel_info *info) {
+    wm_built_kernel built;
+    WM_TRY(wm_jit_build(spec, arch, wm_driver_version(), &built));
+    if (info) {
+        *info = (wm_kernel_info){.was_cached = built.was_cached,
+                                 .cubin_bytes = (int64_t)built.binary.cubin_bytes,
+                                 .was_bundled = built.was_bundled};
+        snprintf(info->key, sizeof info->key, "%s", built.was_bundled ? built.name.text : built.key.hex);
+        snprintf(info->log, sizeof info->log, "%s", built.binary.log);
+    }
+    free(built.binary.storage);
+    /* A launch can do without the cache, but filling it is all that this call is for. */
+    return built.is_stored ? WM_OK : WM_IO_ERROR;
 }
 
 static cached_plan *find_plan(cached_plan *set, const plan_key *key) {

@@ -73,19 +73,18 @@ static wm_status launch_plain(const wm_queue *queue, const wm_spec *spec, i64 pi
     return status;
 }
 
-static wm_spec quantize_spec(const wm_quantize_params *params) {
-    const i32 rows = params->block_rows, cols = params->block_cols;
+wm_spec wm_quantize_spec(i32 rows, i32 cols, i32 x_type, i32 data_type) {
     const bool has_own_kernel =
         (cols == SCALE_BLOCK && (rows == 1 || rows == SCALE_BLOCK)) || (cols == 1 && rows == SCALE_BLOCK);
     return (wm_spec){.kernel = KERNEL_QUANTIZE,
                      .tile_m = has_own_kernel ? rows : 0,
                      .tile_n = has_own_kernel ? cols : 0,
-                     .a_type = params->x.type,
-                     .d_type = params->data.type};
+                     .a_type = x_type,
+                     .d_type = data_type};
 }
 
 wm_status wm_launch_quantize(const wm_queue *queue, wm_quantize_params *params) {
-    const wm_spec spec = quantize_spec(params);
+    const wm_spec spec = wm_quantize_spec(params->block_rows, params->block_cols, params->x.type, params->data.type);
     const i64 patches = spec.tile_m ? wm_count_patches(params, wm_quantize_patch_rows(spec.tile_m), SCALE_BLOCK)
                                     : wm_count_patches(params, params->block_rows, params->block_cols);
     return launch_plain(queue, &spec, patches, params);

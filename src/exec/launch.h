@@ -19,3 +19,6 @@ wm_status wm_launch_pad_offsets(const wm_queue *queue, wm_pad_params *params);
 wm_status wm_launch_upload(const wm_queue *queue, i64 *to, const i64 *words, i64 count);
 wm_status wm_launch_quantize(const wm_queue *queue, wm_quantize_params *params);
 wm_status wm_launch_convert_scales(const wm_queue *queue, wm_convert_params *params);
+
+/* The kernel that wm_launch_quantize runs for a block of that size. */
+wm_spec wm_quantize_spec(i32 rows, i32 cols, i32 x_type, i32 data_type);

@@ -29,8 +29,7 @@ bool wm_cache_folder(char folder[WM_PATH_BYTES]) {
 
 static bool entry_path(const char *key, char path[WM_PATH_BYTES]) {
     char folder[WM_PATH_BYTES];
-    return wm_cache_folder(folder) &&
-           snprintf(path, WM_PATH_BYTES, "%s/%s" WM_CACHE_SUFFIX, folder, key) < WM_PATH_BYTES;
+    return wm_cache_folder(folder) && wm_join_path(path, folder, key, WM_CACHE_SUFFIX);
 }
 
 bool wm_cache_read(const char *key, wm_binary *binary) {

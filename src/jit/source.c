@@ -1,5 +1,8 @@
 #include "jit/source.h"
 
+#include <stdio.h>
+#include <string.h>
+
 #include "shared/sm90_shape.h"
 
 static const char *file_of(const wm_spec *spec) {
@@ -18,6 +21,12 @@ static const char *file_of(const wm_spec *spec) {
     };
     return spec->kernel == KERNEL_BROAD && spec->layout == LAYOUT_K_SHARES ? "sm90/prenorm.cu"
                                                                            : FILES[(u32)spec->kernel];
+}
+
+void wm_label_kernel(const wm_spec *spec, char *label, size_t capacity) {
+    const char *name = strchr(file_of(spec), '/') + 1;
+    snprintf(label, capacity, spec->tile_m ? "%.*s_%dx%d" : "%.*s", (int)strcspn(name, "."), name, spec->tile_m,
+             spec->tile_n);
 }
 
 static const char *ptx_type(const wm_spec *spec, i32 type) {

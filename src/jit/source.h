@@ -10,3 +10,6 @@ extern const char *const wm_kernel_file_texts[];
 extern const char wm_kernel_files_digest[];
 
 void wm_write_source(const wm_spec *spec, wm_text *source);
+
+/* A few words for people, such as "tall_128x256". */
+void wm_label_kernel(const wm_spec *spec, char *label, size_t capacity);

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "exec/gpu.h"
-#include "jit/jit.h"
 #include "ops/call.h"
 
 typedef struct {
@@ -72,20 +71,9 @@ wm_status wm_plans_of_call(const wm_call *call, const char *arch, wm_plan_info *
     return WM_OK;
 }
 
-static wm_status compile_spec(const wm_spec *spec, const wm_device *device, wm_kernel_info *info) {
-    wm_built_kernel built;
-    WM_TRY(wm_jit_build(spec, device->arch, wm_driver_version(), &built));
-    *info = (wm_kernel_info){.was_cached = built.was_cached, .cubin_bytes = (int64_t)built.binary.cubin_bytes};
-    snprintf(info->key, sizeof info->key, "%s", built.key.hex);
-    snprintf(info->log, sizeof info->log, "%s", built.binary.log);
-    free(built.binary.storage);
-    /* A launch can do without the cache, but filling it is all that this call is for. */
-    return built.is_stored ? WM_OK : WM_IO_ERROR;
-}
-
 wm_status wm_compile_call(const wm_call *call, const char *arch, wm_kernel_info *info) {
     if (info)
-        WM_TRY(check_result_size("info", info->struct_size, WM_SIZE_THROUGH(wm_kernel_info, log)));
+        WM_TRY(check_result_size("info", info->struct_size, WM_SIZE_THROUGH(wm_kernel_info, was_bundled)));
     planned_call p;
     wm_kernel_info ours;
     WM_TRY(plan_call(call, arch, &p));
@@ -93,8 +81,8 @@ wm_status wm_compile_call(const wm_call *call, const char *arch, wm_kernel_info 
     const wm_spec helper =
         is_listed ? (wm_spec){.kernel = KERNEL_UPLOAD} : wm_add_parts_spec(&call->problem, &p.chosen);
     if (is_listed || p.chosen.streamers)
-        WM_TRY(compile_spec(&helper, &p.target.device, &ours));
-    WM_TRY(compile_spec(&p.chosen.spec, &p.target.device, &ours));
+        WM_TRY(wm_store_kernel(&helper, p.target.device.arch, NULL));
+    WM_TRY(wm_store_kernel(&p.chosen.spec, p.target.device.arch, &ours));
     if (info)
         wm_write_struct(info, info->struct_size, &ours, sizeof ours);
     return WM_OK;

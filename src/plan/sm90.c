@@ -182,8 +182,8 @@ const char *wm_sm90_complete(const wm_problem *problem, const wm_device *device,
         return fault;
     const wm_sm90_shape shape = wm_sm90_shape_of(plan->spec);
     plan->threads = shape.threads;
-    /* Beside copiers, a consumer that promotes FP8 sums over 128 columns is left too few, and may spill. */
-    const bool is_crowded = plan->spec.kernel == KERNEL_BROAD && wm_is_fp8(plan->spec.b_type) &&
+    /* Beside copiers, a consumer that scales the sums of 128 columns is left too few registers, and may spill. */
+    const bool is_crowded = plan->spec.kernel == KERNEL_BROAD && plan->spec.scaling == SCALING_BLOCKS &&
                             shape.loader_registers > 40 && shape.wgmma_n >= 128;
     if (c->room > shape.resident || is_crowded)
         return "it needs too many registers";

@@ -5,9 +5,10 @@
 #include <string.h>
 
 #include "base/error.h"
-#include "base/hash.h"
+#include "base/sealed.h"
 #include "plan/family.h"
 
+#define TITLE "warpmill-tuning"
 enum { FORMAT = 1 };
 
 static const struct {
@@ -84,27 +85,7 @@ static wm_status parse_entry(const char *line, wm_tuning *tuning) {
 }
 
 static void write_heading(const wm_device *device, wm_text *text) {
-    wm_append(text, "warpmill-tuning %d\ncard sm_%d sms=%d %s\n", FORMAT, device->arch, device->sms, device->name);
-}
-
-/* Copies the lines above the checksum to `body`, tidied, so that saving the file another way does not damage it. */
-static wm_status check_whole(char *text, wm_text *body) {
-    wm_lines lines = {text, 0};
-    const char *line = wm_next_line(&lines), *at = line;
-    int64_t format = 0;
-    if (!line || !wm_skip(&at, "warpmill-tuning ") || !wm_read_number(&at, INT32_MAX, &format))
-        return WM_INVALID("it does not start with \"warpmill-tuning\" and a format");
-    if (format != FORMAT)
-        return WM_INVALID("it has format %d, and this version reads format %d", (int)format, FORMAT);
-    for (; line && !wm_skip(&line, "sha256 "); line = wm_next_line(&lines))
-        wm_append(body, "%s\n", line);
-    if (body->failed)
-        return WM_NO_MEMORY();
-    if (!line)
-        return WM_INVALID("it is damaged: the checksum on its last line is missing");
-    if (strcmp(line, wm_sha256(body->data, body->length).hex) != 0 || wm_next_line(&lines))
-        return WM_INVALID("it is damaged: its checksum does not match");
-    return WM_OK;
+    wm_append(text, TITLE " %d\ncard sm_%d sms=%d %s\n", FORMAT, device->arch, device->sms, device->name);
 }
 
 static wm_status parse_body(char *body, const wm_device *device, wm_tuning *tuning) {
@@ -128,7 +109,7 @@ static wm_status parse_body(char *body, const wm_device *device, wm_tuning *tuni
 
 wm_status wm_parse_tuning(char *text, size_t bytes, const wm_device *device, wm_tuning *tuning) {
     wm_text body = {0};
-    wm_status status = strlen(text) == bytes ? check_whole(text, &body) : WM_INVALID("it is not UTF-8 text");
+    wm_status status = wm_unseal(text, bytes, TITLE, FORMAT, &body);
     if (status == WM_OK)
         status = parse_body(body.data, device, tuning);
     free(body.data);
@@ -150,8 +131,7 @@ void wm_write_tuning(const wm_tuning *tuning, const wm_device *device, wm_text *
             wm_append(text, "%s%d", FIELDS[j].label, *(const i32 *)((const char *)entry + FIELDS[j].offset));
         wm_append(text, " %s\n", name);
     }
-    if (!text->failed)
-        wm_append(text, "sha256 %s\n", wm_sha256(text->data, text->length).hex);
+    wm_seal(text);
 }
 
 static bool covers(i32 tuned, i32 wanted) { return tuned >= wanted && tuned - wanted <= wanted / 4; }

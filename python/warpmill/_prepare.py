@@ -1,0 +1,87 @@
+"""Has kernels ready before the first call needs them."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from warpmill import _core
+from warpmill._types import EVERY_CANDIDATE, FP8_WEIGHTS
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+    import torch
+
+    Shapes = str | os.PathLike[str] | Mapping[str, object] | Iterable[str]
+
+
+def _text_of(shapes: Shapes) -> bytes:
+    # A shape always has blanks and a configuration braces, so one word with neither can only be a path.
+    is_word = isinstance(shapes, str) and len(shapes.split()) == 1 and "{" not in shapes
+    if isinstance(shapes, os.PathLike) or (isinstance(shapes, str) and (is_word or os.path.exists(shapes))):
+        path = Path(shapes)
+        return (path / "config.json" if path.is_dir() else path).read_bytes()
+    if isinstance(shapes, Mapping):
+        return json.dumps(dict(shapes), default=lambda value: str(value).removeprefix("torch.")).encode()
+    try:
+        return (shapes if isinstance(shapes, str) else "\n".join(shapes)).encode()
+    except TypeError:
+        raise TypeError(f"shapes is a {type(shapes).__name__}: it must be text, lines, a path or a dict") from None
+
+
+def _index_of(device: int | str | torch.device | None) -> int:
+    if isinstance(device, int):
+        return device
+    kind, _, index = str(device or "cuda").partition(":")
+    if kind != "cuda" or (index and not index.isdecimal()):
+        raise ValueError(f"device is {device!r}: it must be a CUDA device or its index")
+    if index:
+        return int(index)
+    framework = sys.modules.get("torch")
+    return framework.cuda.current_device() if framework and framework.cuda.is_initialized() else 0
+
+
+def prepare(
+    shapes: Shapes,
+    *,
+    device: int | str | torch.device | None = None,
+    arch: str | None = None,
+    tp: int = 1,
+    ep: int = 1,
+    fp8: bool = False,
+    every_candidate: bool = False,
+    progress: Callable[[int, int], object] | None = None,
+) -> int:
+    """Compiles and loads every kernel that `shapes` can need, on all CPUs, and returns their number.
+
+    `shapes` is a list of shapes or a model's configuration: as text, lines, a path or a dict. With `arch` no GPU is
+    needed, and the kernels only go in the disk cache. `progress(done, total)` is called on this thread.
+    docs/deployment.md describes the rest.
+    """
+    if arch is not None and device is not None:
+        raise ValueError(f"arch is {arch!r} and device {device!r}: give at most one")
+    text = _text_of(shapes)
+    if b"\0" in text:
+        raise ValueError("shapes: it is not UTF-8 text")
+    flags = (EVERY_CANDIDATE if every_candidate else 0) | (FP8_WEIGHTS if fp8 else 0)
+    return _core.prepare(text, arch, _index_of(device), tp, ep, flags, progress)
+
+
+def add_bundle(folder: str | os.PathLike[str]) -> None:
+    """From now on, takes kernels from this bundle before compiling them."""
+    _core.add_bundle(os.fsencode(folder))
+
+
+# Only a release wheel has this folder.
+SHIPPED_BUNDLE = Path(__file__).with_name("bundle")
+if SHIPPED_BUNDLE.is_dir():
+    try:
+        add_bundle(SHIPPED_BUNDLE)
+    except (OSError, ValueError, NotImplementedError) as fault:
+        warnings.warn(f"the package's own bundle is ignored: {fault}", RuntimeWarning, stacklevel=1)

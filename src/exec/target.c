@@ -1,0 +1,54 @@
+#include "exec/target.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "driver/driver.h"
+#include "jit/bundles.h"
+#include "jit/jit.h"
+
+bool wm_choose_plan(const wm_target *target, const wm_problem *problem, wm_plan *plan) {
+    const wm_config *tuned = wm_find_tuned_plan(&target->tuning, problem, &target->device);
+    const bool is_tuned = tuned && tuned->kernel != KERNEL_GENERAL && !problem->schedule &&
+                          wm_plan_config(problem, &target->device, tuned, plan) == WM_OK;
+    if (!is_tuned)
+        *plan = wm_best_plan(problem, &target->device);
+    return is_tuned;
+}
+
+static bool is_bundled(const wm_problem *problem, const wm_plan *plan, int arch) {
+    const wm_spec adder = wm_add_parts_spec(problem, plan);
+    return wm_jit_is_bundled(&plan->spec, arch, wm_driver_version()) &&
+           (!plan->streamers || wm_jit_is_bundled(&adder, arch, wm_driver_version()));
+}
+
+/* The general kernel stands in for no other: it is tens of times slower, and would break batch invariance. */
+static wm_status prefer_bundled(const wm_problem *problem, const wm_device *device, wm_plan *plan, bool *is_tuned) {
+    wm_plan *plans;
+    size_t count;
+    WM_TRY(wm_list_plans(problem, device, &plans, &count));
+    for (const wm_plan *other = plans; other < plans + count; other++)
+        if ((other->config.kernel != KERNEL_GENERAL || plan->config.kernel == KERNEL_GENERAL) &&
+            is_bundled(problem, other, device->arch)) {
+            *plan = *other;
+            plan->reason = "with no compiler, it is the best that a bundle holds";
+            *is_tuned = false;
+            break;
+        }
+    free(plans);
+    return WM_OK;
+}
+
+wm_status wm_target_plan(const wm_target *target, const wm_problem *problem, const wm_config *forced, wm_plan *plan,
+                         bool *is_tuned) {
+    *is_tuned = false;
+    if (forced->kernel != CHOOSE)
+        return wm_plan_config(problem, &target->device, forced, plan);
+    *is_tuned = wm_choose_plan(target, problem, plan);
+    /* The compiler is sought last, because loading it takes far longer than a bundled kernel does. */
+    wm_compiler_info compiler;
+    if (!wm_first_bundle() || is_bundled(problem, plan, target->device.arch) ||
+        wm_compiler_find(wm_driver_version(), &compiler) == WM_OK)
+        return WM_OK;
+    return prefer_bundled(problem, &target->device, plan, is_tuned);
+}

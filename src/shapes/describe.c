@@ -1,0 +1,133 @@
+#include "shapes/describe.h"
+
+static int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/* `groups` of 0 gives a plain matrix. A size that overflows gives a stride that the library refuses. */
+static wm_tensor matrix(wm_tensor t, int32_t type, int64_t groups, int64_t rows, int64_t cols, bool is_column_major) {
+    const int64_t unit = 16 / wm_type_bytes(type), pitch = divide_up(is_column_major ? rows : cols, unit) * unit;
+    const int64_t shape[] = {groups, rows, cols};
+    const int64_t strides[] = {pitch * (is_column_major ? cols : rows), is_column_major ? 1 : pitch,
+                               is_column_major ? pitch : 1};
+    t.type = type == TYPE_TF32 ? WM_FP32 : type;
+    t.rank = groups ? 3 : 2;
+    for (int i = 0; i < t.rank; i++) {
+        t.shape[i] = shape[3 - t.rank + i];
+        t.strides[i] = strides[3 - t.rank + i];
+    }
+    return t;
+}
+
+static wm_tensor vector(wm_tensor t, int32_t type, int64_t size) {
+    t.type = type;
+    t.rank = 1;
+    t.shape[0] = size;
+    t.strides[0] = 1;
+    return t;
+}
+
+wm_operands wm_describe_operands(const wm_shape *shape, int64_t m, int32_t device, int32_t device_index) {
+    const wm_tensor place = {.device = device, .device_index = device_index};
+    const bool is_batch = shape->layout == WM_DENSE && shape->groups > 1, groups_k = shape->layout == WM_K_OFFSETS;
+    const bool is_whole_batch = is_batch && shape->kind == GEMM;
+    const int64_t a_groups = shape->layout == WM_MASKED || is_whole_batch ? shape->groups : 0;
+    const int64_t b_groups = (shape->layout != WM_DENSE && !groups_k) || is_whole_batch ? shape->groups : 0;
+    const int64_t d_groups = is_batch || wm_stacks_outputs(shape->layout) ? shape->groups : 0,
+                  blocks = divide_up(shape->k, SCALE_BLOCK);
+    wm_operands x = {.workspace_bytes = INT64_MAX};
+    x.at[A] = matrix(place, shape->a_type, a_groups, m, shape->k, shape->order & 2);
+    x.at[B] = shape->kind == FP8_GEMM || shape->kind == PRENORM_GEMM
+                  ? matrix(place, shape->b_type, b_groups, shape->n, shape->k, false)
+                  : matrix(place, shape->b_type, b_groups, shape->k, shape->n, shape->order & 1);
+    x.at[D] = matrix(place, shape->d_type, d_groups, m, shape->n, false);
+    if (shape->kind == FP8_GEMM) {
+        if (shape->a_type != WM_BF16)
+            x.at[A_SCALE] = matrix(place, WM_FP32, a_groups, m, blocks, true);
+        x.at[B_SCALE] = matrix(place, WM_FP32, b_groups, divide_up(shape->n, shape->b_scale_rows), blocks,
+                               shape->b_scale_rows == 1);
+    } else if (shape->kind == GEMM && wm_is_fp8(shape->a_type)) {
+        x.at[A_SCALE] = x.at[B_SCALE] = vector(place, WM_FP32, 1);
+    }
+    if (shape->accumulates)
+        x.at[C] = x.at[D];
+    if (shape->has_bias)
+        x.at[BIAS] = b_groups ? matrix(place, shape->d_type, 0, b_groups, shape->n, false)
+                              : vector(place, x.at[D].type, shape->n);
+    if (shape->kind == PRENORM_GEMM)
+        x.at[SQUARES] = d_groups ? matrix(place, WM_FP32, 0, d_groups, m, false) : vector(place, WM_FP32, m);
+    if (shape->layout != WM_DENSE)
+        x.at[INDEX] = vector(place, shape->index_type,
+                             shape->layout == WM_CONTIGUOUS ? m : shape->groups + wm_has_offsets(shape->layout));
+    if (shape->kind == GROUPED_GEMM)
+        x.at[TABLE] = matrix(place, WM_INT64, 0, shape->groups, TABLE_WORDS, false);
+    return x;
+}
+
+wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_options *options, bool will_run,
+                         wm_call *call) {
+    static const double USUAL_SLOPE = 0.01;
+    const wm_tensor *t = x->at;
+    const double beta = shape->accumulates;
+    const uint32_t rounds = shape->a_type == TYPE_TF32 ? WM_TF32 : 0;
+    if (shape->kind == FP8_GEMM) {
+        const wm_fp8_gemm_args args = {sizeof args,
+                                       shape->layout,
+                                       t[A],
+                                       t[A_SCALE],
+                                       t[B],
+                                       t[B_SCALE],
+                                       t[D],
+                                       t[C],
+                                       t[BIAS],
+                                       t[INDEX],
+                                       .b_scale_rows = shape->b_scale_rows,
+                                       .expected_m = shape->expected_m};
+        return wm_lower_fp8_gemm(&args, options, will_run, call);
+    }
+    if (shape->kind == PRENORM_GEMM) {
+        const wm_prenorm_gemm_args args = {sizeof args, 0, t[A], t[B], t[D], t[SQUARES]};
+        return wm_lower_prenorm_gemm(&args, options, will_run, call);
+    }
+    if (shape->kind == GROUPED_GEMM) {
+        const uint32_t flags =
+            rounds | (shape->order & 2 ? WM_A_IS_COLUMN_MAJOR : 0) | (shape->order & 1 ? WM_B_IS_COLUMN_MAJOR : 0);
+        const int64_t rows = shape->expected_m ? shape->expected_m : divide_up(t[A].shape[0], shape->groups);
+        const wm_grouped_gemm_args args = {sizeof args,
+                                           flags,
+                                           t[TABLE],
+                                           t[A].type,
+                                           t[B].type,
+                                           t[C].type,
+                                           t[D].type,
+                                           rows,
+                                           shape->n,
+                                           shape->k,
+                                           .beta = &beta,
+                                           .slope = USUAL_SLOPE,
+                                           .activation = shape->activation};
+        return wm_lower_grouped_gemm(&args, options, will_run, call);
+    }
+    const wm_gemm_args args = {sizeof args,
+                               shape->layout,
+                               t[A],
+                               t[B],
+                               t[D],
+                               t[C],
+                               t[BIAS],
+                               t[A_SCALE],
+                               t[B_SCALE],
+                               t[INDEX],
+                               .beta = &beta,
+                               USUAL_SLOPE,
+                               shape->activation,
+                               shape->schedule,
+                               shape->expected_m,
+                               x->workspace,
+                               x->workspace_bytes,
+                               rounds};
+    return wm_lower_gemm(&args, options, will_run, call);
+}
+
+wm_status wm_lower_for_gpu(const wm_shape *shape, int64_t m, wm_call *call) {
+    const wm_operands x = wm_describe_operands(shape, m, WM_CUDA, 0);
+    return wm_lower_shape(shape, &x, &shape->options, false, call);
+}

@@ -1,0 +1,143 @@
+#include "shapes/shape.h"
+
+#include <string.h>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "shared/numbers.h"
+
+static wm_status read_sizes_of_m(const char *text, wm_shape *shape) {
+    const char *at = text;
+    do {
+        if (shape->m_count == MAX_SIZES_OF_M || !wm_read_number(&at, INT32_MAX, &shape->ms[shape->m_count]) ||
+            (*at && *at != ','))
+            return WM_INVALID("--m is \"%s\": it must be up to %d whole numbers from 0 to %d, with commas between",
+                              text, MAX_SIZES_OF_M, INT32_MAX);
+        shape->m_count++;
+    } while (wm_skip(&at, ","));
+    return WM_OK;
+}
+
+static const wm_choices TYPES = {
+    {[WM_E4M3] = "e4m3", "e5m2", "bf16", "fp16", "fp32", "int32", [WM_FP64] = "fp64", "int8", "tf32"},
+    "e4m3, e5m2, bf16, fp16, tf32, fp32, fp64, int8 or int32"};
+static const wm_choices INDEX_TYPES = {{[WM_INT32] = "int32", "int64"}, "int32 or int64"};
+static const wm_choices ORDERS = {{"nn", "nt", "tn", "tt"}, "nn, nt, tn or tt"};
+static const wm_choices ACTIVATIONS = {{"none", "relu", "leaky-relu", "gelu", "silu", "sigmoid", "tanh", "hardswish"},
+                                       "none, relu, leaky-relu, gelu, silu, sigmoid, tanh or hardswish"};
+static const wm_choices SCHEDULES = {{"any", "data-parallel", "split-k", "stream-k"},
+                                     "any, data-parallel, split-k or stream-k"};
+
+void wm_open_shape(wm_shape *shape) {
+    *shape = (wm_shape){.n = -1, .k = -1, .b_scale_rows = SCALE_BLOCK, .order = -1, .options = WM_INIT(wm_options)};
+}
+
+wm_status wm_read_shape_flag(wm_words *words, wm_shape *shape) {
+    const wm_flag flags[] = {
+        {"--m", .text = &shape->m_text},
+        {"--n", .size = &shape->n},
+        {"--k", .size = &shape->k},
+        {"--groups", .size = &shape->groups},
+        {"--expected-m", .size = &shape->expected_m},
+        {"--b-scale-rows", .size = &shape->b_scale_rows},
+        {"--sms", .size = &shape->options.sm_budget},
+        {"--a-type", .choice = &shape->a_type, &TYPES},
+        {"--b-type", .choice = &shape->b_type, &TYPES},
+        {"--d-type", .choice = &shape->d_type, &TYPES},
+        {"--index-type", .choice = &shape->index_type, &INDEX_TYPES},
+        {"--order", .choice = &shape->order, &ORDERS},
+        {"--activation", .choice = &shape->activation, &ACTIVATIONS},
+        {"--schedule", .choice = &shape->schedule, &SCHEDULES},
+        {"--bias", .is_set = &shape->has_bias},
+        {"--accumulate", .is_set = &shape->accumulates},
+        {"--no-pdl", .bits = &shape->options.flags, WM_NO_PDL},
+        {"--constant-weights", .bits = &shape->options.flags, WM_CONSTANT_WEIGHTS},
+        {"--batch-invariant", .bits = &shape->options.flags, WM_BATCH_INVARIANT},
+    };
+    return wm_read_flag(flags, WM_COUNT(flags), words);
+}
+
+static wm_status read_operation(wm_shape *shape) {
+    static const struct {
+        const char *name;
+        wm_operation kind;
+        int32_t layout;
+    } OPERATIONS[] = {
+        {"fp8-gemm", FP8_GEMM, WM_DENSE},
+        {"fp8-contiguous", FP8_GEMM, WM_CONTIGUOUS},
+        {"fp8-offsets", FP8_GEMM, WM_OFFSETS},
+        {"fp8-masked", FP8_GEMM, WM_MASKED},
+        {"gemm", GEMM, WM_DENSE},
+        {"segment-gemm", GEMM, WM_OFFSETS},
+        {"contiguous-gemm", GEMM, WM_CONTIGUOUS},
+        {"masked-gemm", GEMM, WM_MASKED},
+        {"k-grouped-gemm", GEMM, WM_K_OFFSETS},
+        {"grouped-gemm", GROUPED_GEMM, WM_OFFSETS},
+        {"hc-prenorm", PRENORM_GEMM, WM_DENSE},
+    };
+    for (size_t i = 0; shape->name && i < WM_COUNT(OPERATIONS); i++)
+        if (!strcmp(shape->name, OPERATIONS[i].name)) {
+            shape->kind = OPERATIONS[i].kind;
+            shape->layout = OPERATIONS[i].layout;
+            return WM_OK;
+        }
+    return WM_INVALID("the operation is \"%s\": it must be fp8-gemm, fp8-contiguous, fp8-offsets, fp8-masked, gemm, "
+                      "segment-gemm, contiguous-gemm, masked-gemm, k-grouped-gemm, grouped-gemm or hc-prenorm",
+                      shape->name ? shape->name : "");
+}
+
+/* Refuses a flag that the operation would ignore. */
+static wm_status check_flags_apply(const wm_shape *shape) {
+    const bool is_plain = shape->kind == GEMM || shape->kind == GROUPED_GEMM;
+    const struct {
+        const char *name;
+        bool is_given, applies;
+    } flags[] = {
+        {"--order", shape->order >= 0, is_plain},
+        {"--activation", shape->activation, is_plain},
+        {"--schedule", shape->schedule, shape->kind == GEMM},
+        {"--b-scale-rows", shape->b_scale_rows != SCALE_BLOCK, shape->kind == FP8_GEMM},
+        {"--index-type", shape->index_type, shape->layout != WM_DENSE && shape->kind != GROUPED_GEMM},
+        {"--bias", shape->has_bias, shape->kind == GEMM || shape->kind == FP8_GEMM},
+        {"--accumulate", shape->accumulates, shape->kind != PRENORM_GEMM},
+    };
+    for (size_t i = 0; i < WM_COUNT(flags); i++)
+        if (flags[i].is_given && !flags[i].applies)
+            return WM_INVALID("%s does not apply to %s", flags[i].name, shape->name);
+    return WM_OK;
+}
+
+static void choose_defaults(wm_shape *shape) {
+    if (!shape->a_type)
+        shape->a_type = shape->kind == FP8_GEMM ? WM_E4M3 : WM_BF16;
+    if (!shape->b_type)
+        shape->b_type = shape->kind == FP8_GEMM ? WM_E4M3 : shape->kind == PRENORM_GEMM ? TYPE_TF32 : shape->a_type;
+    if (!shape->d_type)
+        shape->d_type = shape->b_type == WM_INT8     ? WM_INT32
+                        : shape->b_type == TYPE_TF32 ? WM_FP32
+                        : wm_is_fp8(shape->b_type)   ? WM_BF16
+                                                     : shape->b_type;
+    if (!shape->index_type)
+        shape->index_type = WM_INT32;
+    if (shape->order < 0)
+        shape->order = shape->layout == WM_K_OFFSETS ? 2 : 1;
+    shape->groups += shape->groups == 0;
+}
+
+wm_status wm_close_shape(const char *operation, wm_shape *shape) {
+    shape->name = operation;
+    WM_TRY(read_operation(shape));
+    if (shape->m_text)
+        WM_TRY(read_sizes_of_m(shape->m_text, shape));
+    if (shape->n < 0 || shape->k < 0)
+        return WM_INVALID("%s is missing: --n and --k are both needed", shape->n < 0 ? "--n" : "--k");
+    if (shape->kind == FP8_GEMM && shape->layout == WM_DENSE && shape->groups > 1)
+        return WM_INVALID("--groups is %d: fp8-gemm has no groups", (int)shape->groups);
+    if (shape->layout != WM_DENSE && shape->groups < 1)
+        return WM_INVALID("--groups is missing or 0: %s needs at least one", shape->name);
+    if (shape->b_scale_rows != 1 && shape->b_scale_rows != 128)
+        return WM_INVALID("--b-scale-rows is %d: it must be 128 or 1", (int)shape->b_scale_rows);
+    WM_TRY(check_flags_apply(shape));
+    choose_defaults(shape);
+    return WM_OK;
+}

@@ -1,0 +1,30 @@
+/* A problem with no data, as a command line or a line of a list of shapes states it. */
+#pragma once
+#include "base/flags.h"
+
+enum { MAX_SIZES_OF_M = 256 };
+
+typedef enum { FP8_GEMM, GEMM, GROUPED_GEMM, PRENORM_GEMM } wm_operation;
+
+typedef struct {
+    const char *name; /* of the operation */
+    wm_operation kind;
+    int32_t layout;     /* of its rows or its K; the problems of GROUPED_GEMM are segments of rows */
+    const char *m_text; /* as it was given, or NULL */
+    int64_t ms[MAX_SIZES_OF_M];
+    size_t m_count;
+    int64_t n, k, groups, expected_m, b_scale_rows;
+    int32_t a_type, b_type, d_type; /* TYPE_TF32 is one too */
+    int32_t index_type;
+    int32_t order; /* bit 1 is set if a is column-major, and bit 0 if b [K, N] is */
+    int32_t activation, schedule;
+    bool has_bias, accumulates;
+    wm_options options;
+} wm_shape;
+
+/* A shape is read in these three steps, and keeps pointers into its words. */
+void wm_open_shape(wm_shape *shape);
+/* As wm_read_flag, for the flags that describe a problem. */
+wm_status wm_read_shape_flag(wm_words *words, wm_shape *shape);
+/* Checks the flags together and fills in the defaults. --m may be missing. `operation` may be NULL, and is refused. */
+wm_status wm_close_shape(const char *operation, wm_shape *shape);
