@@ -21,11 +21,11 @@ typedef struct {
 WM_INLINE u32 unit_offset(i32 line, i32 unit) { return line * LINE_BYTES + (unit ^ line % 8) * 16; }
 
 WM_INLINE void copy_vectors(u32 to, patch p, i32 lines_to_write, i32 thread) {
-    const i32 unit = thread % 8, bytes = wm_max(0, wm_min(UNIT_ITEMS, p.items - unit * UNIT_ITEMS)) * ITEM_BYTES;
+    const i32 unit = thread % 8;
     const char *from = p.from + thread / 8 * p.line_stride * ITEM_BYTES + unit * 16;
     to += unit_offset(thread / 8, unit);
     for (i32 line = thread / 8; line < lines_to_write; line += LINES_AT_ONCE) {
-        vector_load(to, from, line < p.lines ? bytes : 0);
+        vector_load_or_zero(to, from, line < p.lines && unit * UNIT_ITEMS < p.items);
         to += LINES_AT_ONCE * LINE_BYTES;
         from += LINES_AT_ONCE * p.line_stride * ITEM_BYTES;
     }
@@ -103,7 +103,9 @@ WM_INLINE void copy_patch(u32 to, patch p, i32 lines_to_write, i32 thread) {
             return;
         }
     }
-    if (ITEM_BYTES < 4 && p.item_stride == 1 && ((u64)p.from | (u64)p.line_stride * ITEM_BYTES) % 16 == 0)
+    /* A vector that an operand ends within would reach past its memory. */
+    const u32 line_bytes = wm_min(p.items, STEP_DEPTH) * ITEM_BYTES;
+    if (ITEM_BYTES < 4 && p.item_stride == 1 && ((u64)p.from | (u64)p.line_stride * ITEM_BYTES | line_bytes) % 16 == 0)
         copy_vectors(to, p, lines_to_write, thread);
     else
         copy_items(to, p, lines_to_write, thread);

@@ -62,9 +62,9 @@ WM_INLINE void word_load_if(bool condition, u32 to, const void *from) {
                  : "memory");
 }
 
-/* Writes 16 bytes: the first `bytes` from memory, and zeros after them. It counts as a word load below. */
-WM_INLINE void vector_load(u32 to, const void *from, u32 bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+/* Writes 16 bytes, from memory or else zeros. It counts as a word load below. */
+WM_INLINE void vector_load_or_zero(u32 to, const void *from, bool reads) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(reads ? 16 : 0) : "memory");
 }
 
 /* Keeps the barrier's phase open until this thread's word loads have landed. It uses up none of its arrivals. */
