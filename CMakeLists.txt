@@ -41,12 +41,18 @@ endif()
 
 # ---- The library ----
 
+function(embed kind root)
+  list(JOIN ARGN "|" files)
+  add_custom_command(
+    OUTPUT ${kind}_files.c
+    COMMAND "${CMAKE_COMMAND}" -DKIND=${kind} "-DROOT=${root}" "-DFILES=${files}" -DOUTPUT=${kind}_files.c
+            -P "${PROJECT_SOURCE_DIR}/cmake/embed.cmake"
+    DEPENDS ${ARGN} cmake/embed.cmake
+    VERBATIM)
+endfunction()
+
 file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/*.h kernels/*.cu)
-add_custom_command(
-  OUTPUT kernel_files.c
-  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}/kernels" -DOUTPUT=kernel_files.c -P "${PROJECT_SOURCE_DIR}/cmake/embed.cmake"
-  DEPENDS ${kernel_files} cmake/embed.cmake
-  VERBATIM)
+embed(kernel "${PROJECT_SOURCE_DIR}/kernels" ${kernel_files})
 
 add_library(warpmill_internals INTERFACE)
 target_include_directories(warpmill_internals INTERFACE include src kernels)
@@ -71,8 +77,19 @@ set_target_properties(warpmill_static PROPERTIES OUTPUT_NAME warpmill)
 
 # ---- What is built on it ----
 
-file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
-add_executable(warpmill_cli ${cli_sources})
+# `warpmill emit` writes all of these C files, and the headers that they include.
+file(GLOB support_files CONFIGURE_DEPENDS LICENSE include/*.h emit/*.[ch] emit/*.py emit/templates/*.in src/*/*.h
+     src/plan/*.inc src/plan/*.c src/ops/*gemm.c)
+list(FILTER support_files EXCLUDE REGEX "/tuning.c$")
+foreach(name base/device base/error base/hash base/text cpu/gemm cpu/threads driver/driver exec/bind exec/gpu exec/launch
+             ops/call ops/check ops/host_index ops/overlap shapes/describe)
+  list(APPEND support_files "${PROJECT_SOURCE_DIR}/src/${name}.c")
+endforeach()
+embed(support "${PROJECT_SOURCE_DIR}" ${support_files})
+
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.c)
+add_executable(warpmill_cli ${cli_sources} support_files.c)
+target_include_directories(warpmill_cli PRIVATE cli)
 target_link_libraries(warpmill_cli PRIVATE warpmill_static warpmill_internals)
 set_target_properties(warpmill_cli PROPERTIES OUTPUT_NAME warpmill)
 
@@ -99,9 +116,9 @@ if(WARPMILL_TESTS)
   add_subdirectory(tests/c)
   add_executable(example_grouped_gemm examples/grouped_gemm.c)
   target_link_libraries(example_grouped_gemm PRIVATE warpmill::warpmill)
-  # bench/stored_sweeps.py builds this itself; here it is only kept compiling.
-  add_library(cost_model OBJECT bench/cost_model.c)
-  target_link_libraries(cost_model PRIVATE warpmill_internals)
+  # bench/stored_sweeps.py and emitted folders build these themselves; here they are only kept compiling.
+  add_library(built_elsewhere OBJECT bench/cost_model.c emit/launcher.c emit/supply.c)
+  target_link_libraries(built_elsewhere PRIVATE warpmill_internals)
   add_test(NAME example COMMAND example_grouped_gemm)
 endif()
 

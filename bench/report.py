@@ -74,8 +74,9 @@ def print_tables(results):
         table("Other types and layouts, in microseconds", ["Case", "Warpmill", "Best peer"], rows)
     if "sizes_of_m" in results:
         table("Cliffs", ["N x K", "Sizes of M", "Largest ratio", "Where"], map(worst_cliff, results["sizes_of_m"]))
-    if "cold_compile" in results:
-        table("Cold compile", ["Case", "Seconds"], [case.values() for case in results["cold_compile"]])
+    for name in "cold_compile", "first_call":
+        if name in results:
+            table(name, ["Case", "Seconds"], [case.values() for case in results[name]])
 
 
 def draw(results, path):

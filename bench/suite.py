@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import contenders
 import gemm_contenders
@@ -208,8 +209,33 @@ def cold_compile():
         yield {"case": problem, "seconds": float(re.search(r"compiled in (\S+) s", text)[1])}
 
 
+FIRST_CALL = """
+import sys, time, torch, warpmill
+m, n, k = map(int, sys.argv[1:])
+a, b = torch.zeros(m, k, device="cuda"), torch.zeros(n, k, device="cuda")
+a, b = (a.to(torch.float8_e4m3fn), a[:, ::128]), (b.to(torch.float8_e4m3fn), b[::128, ::128])
+torch.cuda.synchronize()
+start = time.perf_counter()
+warpmill.fp8_gemm(a, b)
+torch.cuda.synchronize()
+print(time.perf_counter() - start)
+"""
+
+
+def first_call():
+    """From a new process's first call to its result, with a bundle and with neither a compiler nor a cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        shapes = Path(__file__).parents[1] / "tools/release.shapes"
+        subprocess.run([sys.executable, "-m", "warpmill", "bundle", shapes, "--out", folder], check=True)
+        bare = {"WARPMILL_BUNDLES": folder, "WARPMILL_NVRTC": os.devnull, "WARPMILL_CACHE_DIR": os.devnull}
+        command = [sys.executable, "-c", FIRST_CALL, "4096", "4096", "7168"]
+        text = subprocess.check_output(command, env=os.environ | bare, text=True)
+    yield {"case": "4096x4096x7168", "seconds": round(float(text), 4)}
+
+
 EXTRAS = {
-    part.__name__: part for part in (padding, sizes_of_m, schedules, bf16_activations, host, cold_compile, throttled)
+    part.__name__: part
+    for part in (padding, sizes_of_m, schedules, bf16_activations, host, cold_compile, first_call, throttled)
 }
 
 

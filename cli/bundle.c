@@ -79,10 +79,9 @@ static wm_status build_kernel(void *context, size_t number) {
 static wm_status save(const char *folder, draft *d) {
     wm_manifest *m = &d->manifest, old;
     size_t bytes = 0;
-    WM_TRY(make_folder(folder));
     snprintf(m->sources.hex, sizeof m->sources.hex, "%s", wm_kernel_files_digest);
     for (const wm_built_kernel *k = d->built; k < d->built + d->set.count; k++) {
-        WM_TRY(wm_save_in(folder, k->name.text, WM_CUBIN_SUFFIX, k->binary.cubin, k->binary.cubin_bytes));
+        WM_TRY(save_shared(folder, k->name.text, WM_CUBIN_SUFFIX, k->binary.cubin, k->binary.cubin_bytes));
         m->kernels[m->count++] = (wm_listed_kernel){k->name, wm_sha256(k->binary.cubin, k->binary.cubin_bytes)};
         m->cuda_major = wm_max(m->cuda_major, k->cuda_major);
         bytes += k->binary.cubin_bytes;
@@ -109,7 +108,7 @@ static wm_status make_bundle(const request *r, draft *d) {
     WM_TRY(read_input(r, m));
     WM_TRY(choose_targets(r, m->arch, targets, &target_count));
     if (!r->is_dry_run)
-        WM_TRY(check_out_folder(r));
+        WM_TRY(check_out_folder(r->out, r->overwrites));
     m->arch = targets[0].device.arch;
     WM_TRY(wm_find_kernels(m->shapes.data, targets, target_count, m->has_every_candidate, &d->set));
     if (r->is_dry_run) {

@@ -1,11 +1,13 @@
 /* The folder that --out names. */
 #pragma once
-#include "request.h"
+#include <stdbool.h>
+
+#include "base/error.h"
 
 bool is_folder(const char *path);
 
-/* Refuses a missing --out, and one that holds anything unless --force is given. It changes nothing. */
-wm_status check_out_folder(const request *r);
+/* Refuses a missing --out, one that is no folder, and one that holds anything unless it may. It changes nothing. */
+wm_status check_out_folder(const char *path, bool may_hold_files);
 
-/* Makes it and the folders above it. Unlike the cache they are for sharing, so only the umask limits them. */
-wm_status make_folder(const char *path);
+/* As wm_save_in, but the folders that it makes are for sharing, so only the umask limits them. */
+wm_status save_shared(const char *folder, const char *name, const char *suffix, const void *data, size_t bytes);

@@ -10,6 +10,8 @@ static const char USAGE[] =
     "       warpmill compile OP PROBLEM       fill the kernel cache; needs no GPU\n"
     "       warpmill bench OP PROBLEM         run on random data, check the result and time it\n"
     "       warpmill tune OP PROBLEM [--all]  time the candidates and save the fastest\n"
+    "       warpmill emit OP PROBLEM --name NAME --out DIR [--torch]\n"
+    "                                         write stand-alone source; needs no GPU\n"
     "       warpmill bundle INPUT --out DIR   compile all that INPUT can need into a folder; needs no GPU\n"
     "       warpmill verify DIR               check every file of a bundle\n"
     "       warpmill cache [info|verify|clear]\n"
@@ -24,19 +26,19 @@ static const char USAGE[] =
     "         --order nn|nt|tn|tt        t if a [M, K], and then if b [K, N], is column-major\n"
     "         --activation relu|leaky-relu|gelu|silu|sigmoid|tanh|hardswish\n"
     "         --schedule data-parallel|split-k|stream-k\n"
-    "         --b-scale-rows 128|1  --bias  --accumulate\n"
+    "         --b-scale-rows 128|1  --bias  --alpha  --accumulate\n"
     "         --sms COUNT  --no-pdl  --constant-weights  --batch-invariant\n"
     "INPUT    a file with an OP and a PROBLEM on each line, where no --m means every M;\n"
     "         or a model's config.json or folder; or a bundle, to make it again\n"
     "         --tp GPUS  --ep GPUS       how the model's layers, and its experts, are divided\n"
     "         --fp8                      its weights are quantised as they are loaded\n"
     "\n"
-    "--arch sm_90a|...        plan, compile, bundle: the target (default: GPU 0, or sm_90a if there is none)\n"
-    "--plan NAME              plan, compile, bench: use this plan\n"
+    "--arch sm_90a|...        plan, compile, emit, bundle: the target (default: GPU 0, or sm_90a if there is none)\n"
+    "--plan NAME              plan, compile, bench, emit: use this plan\n"
     "--device cpu|cuda[:N]    bench, tune (default: GPU 0, or the CPU if there is none)\n"
     "--all                    plan, compile, tune, bundle: every candidate\n"
     "--dry-run                bundle: only list the shapes and count their kernels\n"
-    "--force                  bundle: write into a folder that is not empty\n";
+    "--force                  emit, bundle: overwrite what is in DIR\n";
 
 static const struct {
     const char *name;
@@ -48,6 +50,7 @@ static const struct {
     {"compile", TAKES_PROBLEM | TAKES_ARCH | TAKES_PLAN | TAKES_ALL, run_compile},
     {"bench", TAKES_PROBLEM | TAKES_PLAN | TAKES_DEVICE, run_bench},
     {"tune", TAKES_PROBLEM | TAKES_ALL | TAKES_DEVICE, run_tune},
+    {"emit", TAKES_PROBLEM | TAKES_ARCH | TAKES_PLAN | TAKES_OUT | TAKES_NAME, run_emit},
     {"bundle", TAKES_WORD | TAKES_ARCH | TAKES_ALL | TAKES_OUT | TAKES_MODEL, run_bundle},
     {"verify", TAKES_WORD, run_verify},
     {"cache", TAKES_WORD, run_cache},
@@ -70,7 +73,7 @@ static wm_status run(int count, char **words) {
             return COMMANDS[i].run(&r);
         }
     return WM_INVALID(
-        "the command is \"%s\": it must be info, plan, compile, bench, tune, bundle, verify or cache; see --help",
+        "the command is \"%s\": it must be info, plan, compile, bench, tune, emit, bundle, verify or cache; see --help",
         count > 1 ? words[1] : "");
 }
 

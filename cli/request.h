@@ -7,8 +7,8 @@ typedef struct {
     const char *operand; /* the word after the command, or NULL */
     wm_shape shape;      /* if that word is an operation */
     int64_t device_index, tensor_parallel, expert_parallel;
-    bool lists_all, uses_cpu, overwrites, is_dry_run, uses_fp8;
-    const char *arch, *out;
+    bool lists_all, uses_cpu, overwrites, is_dry_run, uses_fp8, writes_torch;
+    const char *arch, *out, *name;
 } request;
 
 /* Which flags a command takes, beside --help. */
@@ -21,6 +21,7 @@ enum {
     TAKES_WORD = 1 << 5,
     TAKES_OUT = 1 << 6,
     TAKES_MODEL = 1 << 7,
+    TAKES_NAME = 1 << 8,
 };
 
 /* `words` are those after the command. */
@@ -32,5 +33,6 @@ wm_status run_compile(const request *r);
 wm_status run_cache(const request *r);
 wm_status run_bench(const request *r);
 wm_status run_tune(const request *r);
+wm_status run_emit(const request *r);
 wm_status run_bundle(const request *r);
 wm_status run_verify(const request *r);

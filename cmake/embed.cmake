@@ -1,5 +1,9 @@
-# Writes the files under ROOT into the C source OUTPUT, so that the library carries its kernels.
-file(GLOB_RECURSE names RELATIVE "${ROOT}" "${ROOT}/*.h" "${ROOT}/*.cu")
+# Writes FILES, which has | between paths, into the C source OUTPUT as wm_${KIND}_file_texts, named relative to ROOT.
+string(REPLACE "|" ";" paths "${FILES}")
+foreach(path IN LISTS paths)
+  file(RELATIVE_PATH name "${ROOT}" "${path}")
+  list(APPEND names "${name}")
+endforeach()
 list(SORT names)
 set(count 0)
 foreach(name IN LISTS names)
@@ -12,9 +16,8 @@ foreach(name IN LISTS names)
   math(EXPR count "${count} + 1")
 endforeach()
 string(SHA256 digest "${everything}")
-file(WRITE "${OUTPUT}" "#include \"jit/source.h\"
-${arrays}const int wm_kernel_file_count = ${count};
-const char *const wm_kernel_file_names[] = {${name_list}};
-const char *const wm_kernel_file_texts[] = {${text_list}};
-const char wm_kernel_files_digest[] = \"${digest}\";
+file(WRITE "${OUTPUT}" "${arrays}const int wm_${KIND}_file_count = ${count};
+const char *const wm_${KIND}_file_names[] = {${name_list}};
+const char *const wm_${KIND}_file_texts[] = {${text_list}};
+const char wm_${KIND}_files_digest[] = \"${digest}\";
 ")

@@ -29,7 +29,9 @@ extern "C" {
 #define WM_VERSION_MINOR 1
 #define WM_VERSION_PATCH 0
 
+#ifndef WM_API
 #define WM_API __attribute__((visibility("default")))
+#endif
 #define WM_INIT(type) {.struct_size = sizeof(type)}
 
 /* ---- Status ---- */

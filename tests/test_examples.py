@@ -31,7 +31,7 @@ def test_fp8_weights_without_scales_are_refused(tmp_path):
     assert "no up.weight_scale_inv" in run(sys.executable, EXAMPLE, tmp_path / "model.safetensors", status=1)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/fp8.md", "docs/gemm.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/fp8.md", "docs/gemm.md", "docs/deployment.md"])
 def test_python_in_the_docs(device, page):
     """The examples hold their own assertions."""
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))

@@ -1,6 +1,7 @@
 """Tensor-core matrix kernels for mixture-of-experts models. Importing it loads neither torch nor CUDA."""
 
 from warpmill import _core, deep_gemm, flashinfer
+from warpmill._emit import emit
 from warpmill._fp8_gemm import fp8_gemm
 from warpmill._gemm import gemm
 from warpmill._grouped import grouped_gemm, grouped_gemm_table
@@ -23,6 +24,7 @@ __all__ = [
     "add_bundle",
     "column_major_scales",
     "deep_gemm",
+    "emit",
     "flashinfer",
     "fp8_gemm",
     "gemm",

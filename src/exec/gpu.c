@@ -8,7 +8,6 @@
 
 #include "base/error.h"
 #include "base/hash.h"
-#include "exec/tuning_file.h"
 #include "jit/jit.h"
 #include "shared/sm90_shape.h"
 
@@ -48,10 +47,7 @@ static wm_status set_up(int index, wm_gpu *gpu) {
         return WM_FAIL(WM_UNSUPPORTED, "device %d is %s (sm_%d): sm_80 or later is needed", index, device->name,
                        device->arch);
     pthread_mutex_init(&gpu->lock, NULL);
-    /* A bad file only costs speed. `warpmill info` shows the reason. */
-    char path[WM_PATH_BYTES];
-    if (wm_tuning_path(device, path))
-        wm_read_tuning(path, device, &gpu->target.tuning);
+    wm_tune_target(&gpu->target);
     return WM_OK;
 }
 

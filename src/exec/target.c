@@ -4,8 +4,16 @@
 
 #include "base/error.h"
 #include "driver/driver.h"
+#include "exec/tuning_file.h"
 #include "jit/bundles.h"
 #include "jit/jit.h"
+
+void wm_tune_target(wm_target *target) {
+    /* A bad file only costs speed. `warpmill info` shows the reason. */
+    char path[WM_PATH_BYTES];
+    if (wm_tuning_path(&target->device, path))
+        wm_read_tuning(path, &target->device, &target->tuning);
+}
 
 bool wm_choose_plan(const wm_target *target, const wm_problem *problem, wm_plan *plan) {
     const wm_config *tuned = wm_find_tuned_plan(&target->tuning, problem, &target->device);

@@ -9,6 +9,9 @@ typedef struct {
     wm_tuning tuning;
 } wm_target;
 
+/* Reads the tuning file of a target whose device is set. */
+void wm_tune_target(wm_target *target);
+
 /* The tuned plan if it fits, and then it returns true; else the planner's. */
 bool wm_choose_plan(const wm_target *target, const wm_problem *problem, wm_plan *plan);
 

@@ -33,7 +33,7 @@ wm_operands wm_describe_operands(const wm_shape *shape, int64_t m, int32_t devic
     const int64_t b_groups = (shape->layout != WM_DENSE && !groups_k) || is_whole_batch ? shape->groups : 0;
     const int64_t d_groups = is_batch || wm_stacks_outputs(shape->layout) ? shape->groups : 0,
                   blocks = divide_up(shape->k, SCALE_BLOCK);
-    wm_operands x = {.workspace_bytes = INT64_MAX};
+    wm_operands x = {.alpha = shape->has_alpha ? 0.5 : 1, .beta = shape->accumulates, .workspace_bytes = INT64_MAX};
     x.at[A] = matrix(place, shape->a_type, a_groups, m, shape->k, shape->order & 2);
     x.at[B] = shape->kind == FP8_GEMM || shape->kind == PRENORM_GEMM
                   ? matrix(place, shape->b_type, b_groups, shape->n, shape->k, false)
@@ -62,11 +62,14 @@ wm_operands wm_describe_operands(const wm_shape *shape, int64_t m, int32_t devic
     return x;
 }
 
+wm_tensor wm_describe_status(const wm_operands *x) {
+    return vector((wm_tensor){.device = x->at[A].device, .device_index = x->at[A].device_index}, WM_INT32, 1);
+}
+
 wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_options *options, bool will_run,
                          wm_call *call) {
     static const double USUAL_SLOPE = 0.01;
     const wm_tensor *t = x->at;
-    const double beta = shape->accumulates;
     const uint32_t rounds = shape->a_type == TYPE_TF32 ? WM_TF32 : 0;
     if (shape->kind == FP8_GEMM) {
         const wm_fp8_gemm_args args = {sizeof args,
@@ -79,6 +82,7 @@ wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_o
                                        t[C],
                                        t[BIAS],
                                        t[INDEX],
+                                       .status = t[STATUS],
                                        .b_scale_rows = shape->b_scale_rows,
                                        .expected_m = shape->expected_m};
         return wm_lower_fp8_gemm(&args, options, will_run, call);
@@ -101,7 +105,9 @@ wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_o
                                            rows,
                                            shape->n,
                                            shape->k,
-                                           .beta = &beta,
+                                           .status = t[STATUS],
+                                           .alpha = &x->alpha,
+                                           .beta = &x->beta,
                                            .slope = USUAL_SLOPE,
                                            .activation = shape->activation};
         return wm_lower_grouped_gemm(&args, options, will_run, call);
@@ -116,7 +122,9 @@ wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_o
                                t[A_SCALE],
                                t[B_SCALE],
                                t[INDEX],
-                               .beta = &beta,
+                               .status = t[STATUS],
+                               &x->alpha,
+                               &x->beta,
                                USUAL_SLOPE,
                                shape->activation,
                                shape->schedule,

@@ -3,17 +3,21 @@
 #include "ops/call.h"
 #include "shapes/shape.h"
 
-enum { A, A_SCALE, B, B_SCALE, D, C, BIAS, SQUARES, INDEX, TABLE, TENSORS };
+enum { A, A_SCALE, B, B_SCALE, D, C, BIAS, SQUARES, INDEX, TABLE, STATUS, TENSORS };
 
 /* The tensors of any operation. Those that it lacks are left out. */
 typedef struct {
     wm_tensor at[TENSORS];
+    double alpha, beta;
     void *workspace;
     int64_t workspace_bytes;
 } wm_operands;
 
 /* Tensors with no data yet, laid out as an engine would: rows start on 16 bytes, and a's scales are column-major. */
 wm_operands wm_describe_operands(const wm_shape *shape, int64_t m, int32_t device, int32_t device_index);
+
+/* The status word, which those leave out. */
+wm_tensor wm_describe_status(const wm_operands *x);
 
 wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_options *options, bool will_run,
                          wm_call *call);

@@ -27,7 +27,7 @@ static wm_status prepare_kernel(void *context, size_t number) {
 
 static wm_status prepare_list(const wm_prepare_args *x, const char *list, int64_t *count) {
     preparation p = {.device_index = (int)x->device_index};
-    wm_target targets[WM_MOST_TARGETS];
+    wm_target targets[WM_MOST_TARGETS] = {0};
     size_t target_count = 1;
     WM_TRY(x->arch ? wm_targets_of_arch(x->arch, targets, &target_count) : wm_gpu_get(p.device_index, &p.gpu));
     if (p.gpu)

@@ -49,6 +49,7 @@ wm_status wm_read_shape_flag(wm_words *words, wm_shape *shape) {
         {"--activation", .choice = &shape->activation, &ACTIVATIONS},
         {"--schedule", .choice = &shape->schedule, &SCHEDULES},
         {"--bias", .is_set = &shape->has_bias},
+        {"--alpha", .is_set = &shape->has_alpha},
         {"--accumulate", .is_set = &shape->accumulates},
         {"--no-pdl", .bits = &shape->options.flags, WM_NO_PDL},
         {"--constant-weights", .bits = &shape->options.flags, WM_CONSTANT_WEIGHTS},
@@ -95,6 +96,7 @@ static wm_status check_flags_apply(const wm_shape *shape) {
     } flags[] = {
         {"--order", shape->order >= 0, is_plain},
         {"--activation", shape->activation, is_plain},
+        {"--alpha", shape->has_alpha, is_plain},
         {"--schedule", shape->schedule, shape->kind == GEMM},
         {"--b-scale-rows", shape->b_scale_rows != SCALE_BLOCK, shape->kind == FP8_GEMM},
         {"--index-type", shape->index_type, shape->layout != WM_DENSE && shape->kind != GROUPED_GEMM},

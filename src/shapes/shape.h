@@ -18,7 +18,7 @@ typedef struct {
     int32_t index_type;
     int32_t order; /* bit 1 is set if a is column-major, and bit 0 if b [K, N] is */
     int32_t activation, schedule;
-    bool has_bias, accumulates;
+    bool has_bias, has_alpha, accumulates;
     wm_options options;
 } wm_shape;
 

@@ -1,0 +1,119 @@
+#include "recipe.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "exec/gpu.h"
+#include "jit/source.h"
+
+static wm_status check_name(const char *name) {
+    static const char KEYWORDS[] =
+        " auto bool break case char const continue default do double else enum extern false float for goto if inline "
+        "int long register restrict return short signed sizeof static struct switch true typedef union unsigned void "
+        "volatile while ";
+    if (!name)
+        return WM_INVALID("--name is missing: it starts the name of each emitted function");
+    char word[67];
+    bool is_identifier = snprintf(word, sizeof word, " %s ", name) < (int)sizeof word && !strstr(KEYWORDS, word) &&
+                         *name && !isdigit((unsigned char)*name);
+    for (const char *c = name; *c; c++)
+        is_identifier = is_identifier && (isalnum((unsigned char)*c) || *c == '_');
+    if (!is_identifier)
+        return WM_INVALID("--name is \"%s\": it must be a C identifier of at most 64 characters", name);
+    if (!strcmp(name, "warpmill") || !strcmp(name, "wm") || !strncmp(name, "wm_", 3))
+        return WM_INVALID("--name is \"%s\": the emitted code keeps warpmill, wm and wm_... for itself", name);
+    return WM_OK;
+}
+
+/* Appends to an array of `size`-byte items, unless an equal one is there. */
+static wm_status add_once(void *items, size_t *count, const void *item, size_t size) {
+    for (size_t i = 0; i < *count; i++)
+        if (!memcmp((char *)items + i * size, item, size))
+            return WM_OK;
+    if (*count == MOST_EMITTED)
+        return WM_INVALID("--m needs more than %d kernels: give fewer sizes", MOST_EMITTED);
+    memcpy((char *)items + (*count)++ * size, item, size);
+    return WM_OK;
+}
+
+/* Settings that follow from a call's sizes are left to be chosen when it is made, unless --plan gave them. */
+static wm_config for_any_size(wm_config c, const wm_config *forced) {
+    c.stages = forced->stages;
+    c.box = forced->box;
+    c.band = forced->band;
+    c.tail = forced->tail;
+    c.prefetch = forced->prefetch;
+    c.evict = forced->evict;
+    c.ahead = forced->ahead;
+    c.pace = forced->pace;
+    return c;
+}
+
+static wm_status add_call(const wm_target *target, const wm_shape *shape, int64_t m, recipe *r) {
+    wm_call call;
+    wm_plan plan;
+    WM_TRY(wm_lower_for_gpu(shape, m, &call));
+    if (wm_is_empty(&call.problem))
+        return WM_INVALID("%s is 0: an empty problem has no kernel to emit", shape->n ? "--m" : "--n");
+    if (shape->options.plan)
+        WM_TRY(wm_plan_config(&call.problem, &target->device, &call.forced, &plan));
+    else
+        wm_choose_plan(target, &call.problem, &plan);
+    const wm_config config = for_any_size(plan.config, &call.forced);
+    const wm_spec adder = wm_add_parts_spec(&call.problem, &plan);
+    WM_TRY(add_once(r->plans, &r->plan_count, &config, sizeof config));
+    WM_TRY(add_once(r->kernels, &r->kernel_count, &plan.spec, sizeof plan.spec));
+    return config.stream > STREAM_NONE ? add_once(r->kernels, &r->kernel_count, &adder, sizeof adder) : WM_OK;
+}
+
+static wm_status choose_target(const request *r, wm_target *target) {
+    wm_gpu *gpu;
+    *target = (wm_target){.tuning = {0}};
+    if (r->arch || wm_gpu_get(0, &gpu) != WM_OK)
+        return wm_device_preset(r->arch ? r->arch : "sm_90a", &target->device);
+    *target = *wm_gpu_target(gpu);
+    return WM_OK;
+}
+
+wm_status make_recipe(const request *r, recipe *out) {
+    wm_target target;
+    wm_shape shape = r->shape;
+    WM_TRY(check_name(r->name));
+    WM_TRY(choose_target(r, &target));
+    *out = (recipe){.request = r, .shape = &r->shape, .name = r->name};
+    snprintf(out->arch, sizeof out->arch, "sm_%d%s", target.device.arch, wm_arch_suffix(target.device.arch));
+
+    /* Whether sums are scaled, and whether c is read, are compiled in. Callers give alpha and beta only later. */
+    const bool has_formula = shape.kind == GEMM || shape.kind == GROUPED_GEMM;
+    for (int form = 0; form < (has_formula ? 4 : 1); form++) {
+        shape.has_alpha = form & 1;
+        shape.accumulates = has_formula ? form & 2 : shape.accumulates;
+        for (size_t i = 0; i < shape.m_count; i++)
+            WM_TRY(add_call(&target, &shape, shape.ms[i], out));
+    }
+    out->tensors = wm_describe_operands(&shape, shape.ms[0], WM_CUDA, 0);
+    if (shape.layout != WM_DENSE)
+        out->tensors.at[STATUS] = wm_describe_status(&out->tensors);
+    if (shape.kind == GROUPED_GEMM)
+        out->tensors.at[INDEX].type = WM_NONE;
+
+    /* The general kernel is the last resort of every operation that it can run. */
+    wm_call call;
+    wm_plan last;
+    const wm_config general = wm_open_config(KERNEL_GENERAL, 0, 0);
+    WM_TRY(wm_lower_for_gpu(&shape, shape.ms[0], &call));
+    if (call.problem.batch_invariant || wm_plan_config(&call.problem, &target.device, &general, &last) != WM_OK)
+        return WM_OK;
+    return add_once(out->kernels, &out->kernel_count, &last.spec, sizeof last.spec);
+}
+
+void name_kernel(const recipe *r, size_t number, wm_text *text) {
+    char label[32];
+    wm_label_kernel(&r->kernels[number], label, sizeof label);
+    wm_append(text, "%s_%zu_%s", r->name, number, label);
+}
+
+bool has_field(const recipe *r, int tensor) {
+    return r->tensors.at[tensor].type && (r->shape->kind != GROUPED_GEMM || tensor >= TABLE);
+}

@@ -1,0 +1,29 @@
+/* Everything that `warpmill emit` decides before it writes. */
+#pragma once
+#include "base/text.h"
+#include "plan/plan.h"
+#include "request.h"
+#include "shapes/describe.h"
+
+enum { MOST_EMITTED = 256 };
+
+typedef struct {
+    const request *request;
+    const wm_shape *shape;
+    const char *name;
+    char arch[16];
+    wm_operands tensors; /* for the first M, with every optional one */
+    wm_config plans[MOST_EMITTED];
+    wm_spec kernels[MOST_EMITTED];
+    size_t plan_count, kernel_count;
+} recipe;
+
+wm_status make_recipe(const request *r, recipe *out);
+
+/* Such as "NAME_0_broad_128x256". */
+void name_kernel(const recipe *r, size_t number, wm_text *text);
+
+/* Whether the emitted struct has a field for the tensor. */
+bool has_field(const recipe *r, int tensor);
+
+static inline bool is_column_major(const wm_tensor *t) { return t->strides[t->rank - 1] != 1; }

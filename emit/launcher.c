@@ -1,0 +1,77 @@
+#include "launcher.h"
+
+#include <stdio.h>
+
+#include "exec/gpu.h"
+
+/* Gives a described tensor the caller's memory and sizes. With no strides, it has no gaps and keeps its order. */
+static void take_tensor(const void *data, const int64_t *shape, const int64_t *strides, wm_tensor *t) {
+    const int last = t->rank - 1;
+    const bool is_column_major = t->strides[last] != 1, has_strides = strides[0] || strides[1] || strides[2];
+    int64_t step = 1;
+    t->data = (void *)data;
+    for (int i = last; i >= 0; i--) {
+        const int at = is_column_major && i >= last - 1 ? 2 * last - 1 - i : i;
+        t->shape[at] = shape[at];
+        t->strides[at] = has_strides ? strides[at] : step;
+        if (__builtin_mul_overflow(step, shape[at], &step))
+            step = INT64_MAX; /* which the checks refuse */
+    }
+}
+
+static wm_status lower(const wm_emitted_call *given, bool will_run, wm_call *call) {
+    if (given->device < -1)
+        return WM_INVALID("device is %d: it must be a CUDA ordinal, or -1 for the host", given->device);
+    wm_shape shape = wm_emitted.shape;
+    const bool is_on_host = given->device < 0;
+    shape.expected_m = given->expected_m ? given->expected_m : shape.expected_m;
+    shape.accumulates = shape.kind == FP8_GEMM ? shape.accumulates : given->beta != 0;
+    wm_operands x =
+        wm_describe_operands(&shape, shape.ms[0], is_on_host ? WM_CPU : WM_CUDA, is_on_host ? 0 : given->device);
+    if (given->at[STATUS].data)
+        x.at[STATUS] = wm_describe_status(&x);
+    for (int i = 0; i < TENSORS; i++)
+        if (x.at[i].type && given->at[i].shape)
+            take_tensor(given->at[i].data, given->at[i].shape, given->at[i].strides, &x.at[i]);
+    x.alpha = given->alpha;
+    x.beta = given->beta;
+    x.workspace = will_run ? given->workspace : NULL;
+    x.workspace_bytes = will_run ? given->workspace_bytes : INT64_MAX;
+    WM_TRY(wm_lower_shape(&shape, &x, &shape.options, will_run, call));
+    /* There may be no other plan than one that streams, so a missing workspace is refused, not worked round. */
+    call->problem.has_workspace = shape.kind == GEMM && shape.layout == WM_DENSE;
+    return WM_OK;
+}
+
+wm_status wm_emitted_run(const wm_emitted_call *given, void *stream) {
+    wm_call call;
+    WM_TRY(lower(given, true, &call));
+    return wm_run_call(&call, stream);
+}
+
+static wm_status plan_call(const wm_call *call, wm_plan *plan) {
+    if (call->device == WM_CUDA) {
+        wm_gpu *gpu;
+        WM_TRY(wm_gpu_get(call->device_index, &gpu));
+        return wm_gpu_plan(gpu, &call->problem, &call->forced, plan, NULL);
+    }
+    wm_target usual = {.tuning = {0}};
+    bool is_tuned;
+    WM_TRY(wm_device_preset(wm_emitted.arch, &usual.device));
+    return wm_target_plan(&usual, &call->problem, &call->forced, plan, &is_tuned);
+}
+
+wm_status wm_emitted_plan(const wm_emitted_call *given, int64_t *bytes, char *name) {
+    wm_call call;
+    wm_plan plan = {.workspace_bytes = 0};
+    WM_TRY(lower(given, false, &call));
+    if (!wm_is_empty(&call.problem) && (name || (call.device == WM_CUDA && call.problem.has_workspace)))
+        WM_TRY(plan_call(&call, &plan));
+    if (bytes)
+        *bytes = plan.workspace_bytes;
+    if (name && wm_is_empty(&call.problem))
+        snprintf(name, WM_PLAN_NAME_BYTES, "none");
+    else if (name)
+        wm_name_config(&plan.config, name, WM_PLAN_NAME_BYTES);
+    return WM_OK;
+}

@@ -1,0 +1,171 @@
+"""Runs the operation in this folder on torch tensors, on the current stream. `run` is at the end.
+
+The first call builds the library with CMake, unless the folder's build/ already has it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import functools
+import subprocess
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+Operand: TypeAlias = Tensor | tuple[Tensor, Tensor]
+"""An FP8 matrix is a pair of its data and its scales."""
+
+
+class _CTensor(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("shape", ctypes.c_int64 * 3), ("strides", ctypes.c_int64 * 3))
+
+
+@dataclass(frozen=True)
+class _Slot:
+    dtype: torch.dtype
+    rank: int
+    is_column_major: bool
+
+    def take(self, name: str, tensor: Tensor, device: torch.device) -> Tensor:
+        """The kernels were emitted for one order of `a` and of `b`, so those are copied if they lie in the other."""
+        if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.device) != (self.dtype, device):
+            found = f"{tensor.dtype} on {tensor.device}" if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise ValueError(f"{name} is {found}: it must be a tensor of {self.dtype} on {device}")
+        if tensor.dim() > self.rank or (tensor.dim() < 2 and name in ("a", "b")):
+            raise ValueError(f"{name} has shape {list(tensor.shape)}: it must have {self.rank} dimensions")
+        tensor = tensor[(None,) * (self.rank - tensor.dim())]
+        if name in ("a", "b") and tensor.stride(-2 if self.is_column_major else -1) != 1:
+            return tensor.mT.contiguous().mT if self.is_column_major else tensor.contiguous()
+        return tensor if any(tensor.stride()) else tensor.contiguous()  # C takes strides of 0 to mean no gaps.
+
+
+def _split(name: str, operand: Operand) -> dict[str, Tensor]:
+    return {name: operand[0], f"{name}_scale": operand[1]} if isinstance(operand, (tuple, list)) else {name: operand}
+
+
+class _Operation:
+    """Has a `run` for each kind. `fields` are the tensors of the C struct, in order."""
+
+    def __init__(
+        self, name: str, fields: Sequence[str], slots: dict[str, _Slot], splits: int, uses_tensor_cores: bool
+    ) -> None:
+        self.name, self.slots, self.splits, self.uses_tensor_cores = name, slots, splits, uses_tensor_cores
+        numbers = ("alpha", ctypes.c_double), ("beta", ctypes.c_double), ("expected_m", ctypes.c_int64)
+        rest = ("workspace", ctypes.c_void_p), ("workspace_bytes", ctypes.c_int64), ("device", ctypes.c_int)
+        self.struct = type(
+            "Args", (ctypes.Structure,), {"_fields_": [*((f, _CTensor) for f in fields), *numbers, *rest]}
+        )
+
+    @functools.cached_property
+    def library(self) -> ctypes.CDLL:
+        build = Path(__file__).resolve().with_name("build")
+        path = build / f"lib{self.name}.so"
+        with open(__file__, "rb") as lock:  # Processes that start together build it once.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            commands: list[list[str | Path]] = [
+                ["-S", build.parent, "-B", build],
+                ["--build", build, "--parallel", "8"],
+            ]
+            for arguments in commands if not path.exists() else ():
+                done = subprocess.run(["cmake", *arguments], capture_output=True, text=True, check=False)
+                if done.returncode:
+                    raise RuntimeError(f"building {path} failed:\n{done.stdout}{done.stderr}")
+        library = ctypes.CDLL(str(path))
+        getattr(library, f"{self.name}_error").restype = ctypes.c_char_p
+        return library
+
+    def _call(self, function: str, *arguments: object) -> None:
+        status = getattr(self.library, f"{self.name}_{function}")(*arguments)
+        if status:
+            kind = {1: ValueError, 2: NotImplementedError}.get(status, RuntimeError)
+            raise kind(getattr(self.library, f"{self.name}_error")().decode())
+
+    def _take(self, a: Operand, b: Operand, **others: Tensor | None) -> dict[str, Tensor]:
+        given = _split("a", a) | _split("b", b) | {name: t for name, t in others.items() if t is not None}
+        required = self.slots.keys() - {"c", "d", "squares", "status", "table"}
+        if wrong := (given.keys() - self.slots.keys()) | (required - given.keys()):
+            raise ValueError(f"{self.name} was emitted to take {', '.join(self.slots)}: check {', '.join(wrong)}")
+        device = getattr(given["a"], "device", torch.device("cpu"))
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"a is on {device}: it must be on the CPU or a CUDA device")
+        return {name: self.slots[name].take(name, tensor, device) for name, tensor in given.items()}
+
+    def _launch(self, tensors: dict[str, Tensor], **numbers: float) -> None:
+        first = next(iter(tensors.values()))
+        views = {name: _CTensor(t.data_ptr(), tuple(t.shape), t.stride()) for name, t in tensors.items()}
+        args = self.struct(**views, **{"alpha": 1, **numbers}, device=first.get_device())
+        size, plan = ctypes.c_int64(), ctypes.create_string_buffer(160)
+        if first.is_cuda and self.uses_tensor_cores:
+            self._call("plan", ctypes.byref(args), plan)
+        if plan.value == b"general":
+            warnings.warn(f"{self.name}: these sizes, strides or addresses need the slow general kernel", stacklevel=2)
+        self._call("workspace", ctypes.byref(args), ctypes.byref(size))
+        workspace = first.new_empty(size.value, dtype=torch.uint8)
+        args.workspace, args.workspace_bytes = workspace.data_ptr(), size.value
+        stream = torch.cuda.current_stream(first.device).cuda_stream if first.is_cuda else None
+        self._call("run", ctypes.byref(args), ctypes.c_void_p(stream))
+
+    def _into_new(self, t: dict[str, Tensor], shape: Sequence[int], **numbers: float) -> Tensor:
+        """Rows that are in no group are zero."""
+        if numbers.get("beta") and "c" not in t:
+            raise ValueError(f"beta is {numbers['beta']}: it must be 0, as C is left out")
+        d = (t["a"].new_zeros if "index" in t else t["a"].new_empty)(shape, dtype=self.slots["d"].dtype)
+        self._launch(t | {"d": d}, **numbers)
+        return d
+
+    def gemm(
+        self, A: Operand, B: Operand, C: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0, *,
+        bias: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        t = self._take(A, B, c=C, bias=bias)
+        batch = t["b"].shape[:-2] if t["a"].shape[:-2] == (1,) else t["a"].shape[:-2]
+        return self._into_new(t, (*batch, t["a"].shape[-2], t["b"].shape[-1]), alpha=alpha, beta=beta)
+
+    def segment_gemm(
+        self, A: Operand, B: Operand, index: Tensor, C: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0, *,
+        bias: Tensor | None = None, status: Tensor | None = None, expected_m: int = 0,
+    ) -> Tensor:  # fmt: skip
+        t = self._take(A, B, index=index, c=C, bias=bias, status=status)
+        groups = (len(t["index"]) - 1,) * (t["b"].dim() == 2)  # of K
+        shape = *groups, *t["a"].shape[:-1], t["b"].shape[-1]
+        return self._into_new(t, shape, alpha=alpha, beta=beta, expected_m=expected_m)
+
+    def fp8_gemm(
+        self, A: Operand, B: Operand, index: Tensor | None = None, C: Tensor | None = None, *,
+        bias: Tensor | None = None, status: Tensor | None = None, expected_m: int = 0,
+    ) -> Tensor:  # fmt: skip
+        t = self._take(A, B, index=index, c=C, bias=bias, status=status)
+        return self._into_new(t, (*t["a"].shape[:-1], t["b"].shape[-2]), expected_m=expected_m)
+
+    def prenorm_gemm(self, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
+        t = self._take(A, B)
+        squares = t["b"].new_empty((self.splits,) * (self.splits > 1) + (len(A),))
+        return self._into_new(t | {"squares": squares}, (*squares.shape, len(B))), squares
+
+    def grouped_gemm(
+        self, A: Sequence[Tensor], B: Sequence[Tensor], C: Sequence[Tensor] | None = None, alpha: float = 1.0,
+        beta: float = 0.0,
+    ) -> list[Tensor]:  # fmt: skip
+        """The table of problems is copied from the host, so a graph cannot capture this."""
+        if beta and C is None:
+            raise ValueError(f"beta is {beta}: it must be 0, as C is left out")
+        if len(B) != len(A) or (C is not None and len(C) != len(A)):
+            raise ValueError(f"A has {len(A)} matrices: B, and C if it is given, must have as many")
+        problems = [self._take(A[i], B[i], c=C[i] if C else None) for i in range(len(A))]
+        rows = []
+        for i, t in enumerate(problems):
+            (m, k), (depth, n), device = t["a"].shape, t["b"].shape, problems[0]["a"].device
+            t["d"] = t["a"].new_empty(m, n, dtype=self.slots["d"].dtype)
+            matrices = t["a"], t["b"], t.get("c", t["d"]), t["d"]
+            if (depth, matrices[2].shape, t["a"].device) != (k, (m, n), device):
+                raise ValueError(f"problem {i} must be [M, K], [K, N] and [M, N], all on {device}")
+            rows.append([m, n, k, *(number for x in matrices for number in (x.data_ptr(), *x.stride()))])
+        if rows:
+            self._launch({"table": torch.tensor(rows).to(problems[0]["a"].device)}, alpha=alpha, beta=beta)
+        return [t["d"] for t in problems]
