@@ -114,7 +114,7 @@ def draw(results, path):
         xlabel="Speed over the best peer",
         title=results["card"],
     )
-    ticks = [0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 6, 10, 20]
+    ticks = [0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 10, 20]
     axes.set_xticks(ticks, [f"{tick}" for tick in ticks])
     axes.minorticks_off()
     axes.axvline(1, color="grey")
