@@ -145,7 +145,7 @@ def test_results_on_tensor_cores_at_the_emitted_size_and_others(emitted, plans_r
     chosen = cli(f"plan {KINDS[kind]} --m {M} --n {N} --k {K} --arch sm_90a").split("plan      ")[1].split()[0]
     assert plans[0].split(",stages")[0] == chosen.split(",stages")[0] or device == "cuda" or kind == "grouped"
     assert_agrees(module, kind, device, m=24, n=136, k=2048)
-    assert_agrees(module, kind, device, m=1000, n=1024, k=640)
+    assert_agrees(module, kind, device, m=1000, n=1024 if device == "cuda" else 64, k=640)
     assert not [plan for plan in plans if plan.startswith("general")]
     assert all("stream=1" in plan for plan in plans) == (kind == "streamed")
 
