@@ -56,11 +56,12 @@ static wm_status read_input(const request *r, wm_manifest *m) {
 
 /* The usual cards of the architecture. If that is GPU 0's by default, GPU 0 too, with its tuning file. */
 static wm_status choose_targets(const request *r, int earlier_arch, wm_target *targets, size_t *count) {
+    const char *named = earlier_arch ? r->arch : choose_arch(r);
     wm_gpu *gpu = NULL;
-    if (r->arch)
-        return wm_targets_of_arch(r->arch, targets, count);
-    if (!earlier_arch && wm_gpu_get(0, &gpu) != WM_OK)
-        return wm_targets_of_arch("sm_90a", targets, count);
+    if (named)
+        return wm_targets_of_arch(named, targets, count);
+    if (!earlier_arch)
+        WM_TRY(wm_gpu_get(0, &gpu));
     char arch[16];
     snprintf(arch, sizeof arch, "sm_%d", gpu ? wm_gpu_target(gpu)->device.arch : earlier_arch);
     *count = 0;

@@ -3,19 +3,12 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "exec/gpu.h"
 #include "listing.h"
 #include "progress.h"
 #include "request.h"
 #include "shapes/describe.h"
 
 enum { RUNNERS_UP = 5 };
-
-/* NULL stands for GPU 0. */
-static const char *choose_arch(const request *r) {
-    wm_gpu *gpu;
-    return r->arch || wm_gpu_get(0, &gpu) == WM_OK ? r->arch : "sm_90a";
-}
 
 wm_status run_plan(const request *r) {
     const char *arch = choose_arch(r);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "exec/gpu.h"
 
 static wm_status read_device(const char *text, request *r) {
     const char *at = text;
@@ -54,4 +55,9 @@ wm_status parse_request(const char *command, unsigned takes, wm_words words, req
         return WM_OK;
     WM_TRY(wm_close_shape(r->operand, &r->shape));
     return r->shape.m_count ? WM_OK : WM_INVALID("--m is missing: `warpmill %s` needs it", command);
+}
+
+const char *choose_arch(const request *r) {
+    wm_gpu *gpu;
+    return r->arch || wm_gpu_get(0, &gpu) == WM_OK ? r->arch : "sm_90a";
 }

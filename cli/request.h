@@ -27,6 +27,9 @@ enum {
 /* `words` are those after the command. */
 wm_status parse_request(const char *command, unsigned takes, wm_words words, request *r);
 
+/* --arch; or else NULL, which stands for GPU 0; or else, with no GPU, Hopper. */
+const char *choose_arch(const request *r);
+
 wm_status run_info(const request *r);
 wm_status run_plan(const request *r);
 wm_status run_compile(const request *r);

@@ -38,5 +38,4 @@ typedef struct {
 wm_status wm_emitted_run(const wm_emitted_call *given, void *stream);
 
 /* `bytes` and `name` may be NULL. `name` has room for WM_PLAN_NAME_BYTES. */
-enum { WM_PLAN_NAME_BYTES = sizeof((wm_plan_info *)0)->name };
 wm_status wm_emitted_plan(const wm_emitted_call *given, int64_t *bytes, char *name);

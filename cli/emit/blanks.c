@@ -100,7 +100,7 @@ static void write_kernels(const recipe *r, wm_text *text) {
 
 static void write_plans(const recipe *r, wm_text *text) {
     for (size_t i = 0; i < r->plan_count; i++) {
-        char name[sizeof((wm_plan_info *)0)->name];
+        char name[WM_PLAN_NAME_BYTES];
         wm_name_config(&r->plans[i], name, sizeof name);
         wm_append(text, "    \"%s\",\n", name);
     }

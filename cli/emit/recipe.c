@@ -68,10 +68,12 @@ static wm_status add_call(const wm_target *target, const wm_shape *shape, int64_
 }
 
 static wm_status choose_target(const request *r, wm_target *target) {
+    const char *arch = choose_arch(r);
     wm_gpu *gpu;
     *target = (wm_target){.tuning = {0}};
-    if (r->arch || wm_gpu_get(0, &gpu) != WM_OK)
-        return wm_device_preset(r->arch ? r->arch : "sm_90a", &target->device);
+    if (arch)
+        return wm_device_preset(arch, &target->device);
+    WM_TRY(wm_gpu_get(0, &gpu));
     *target = *wm_gpu_target(gpu);
     return WM_OK;
 }

@@ -37,5 +37,7 @@ typedef struct {
 /* With every setting left to choose. A kernel of CHOOSE stands for no config at all. */
 wm_config wm_open_config(i32 kernel, i32 tile_m, i32 tile_n);
 
+enum { WM_PLAN_NAME_BYTES = sizeof((wm_plan_info *)0)->name };
+
 wm_status wm_parse_config(const char *name, wm_config *config);
 void wm_name_config(const wm_config *config, char *name, size_t capacity);

@@ -79,7 +79,7 @@ wm_status wm_plan_config(const wm_problem *problem, const wm_device *device, con
         reason = family->complete(problem, device, plan);
     if (!reason)
         return WM_OK;
-    char name[sizeof((wm_plan_info *)0)->name];
+    char name[WM_PLAN_NAME_BYTES];
     wm_name_config(config, name, sizeof name);
     return WM_FAIL(WM_UNSUPPORTED, "plan is \"%s\": %s", name, reason);
 }

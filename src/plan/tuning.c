@@ -124,7 +124,7 @@ void wm_write_tuning(const wm_tuning *tuning, const wm_device *device, wm_text *
     write_heading(device, text);
     for (size_t i = 0; i < tuning->count; i++) {
         const wm_tuned_plan *entry = &tuning->entries[i];
-        char name[sizeof((wm_plan_info *)0)->name];
+        char name[WM_PLAN_NAME_BYTES];
         wm_name_config(&entry->config, name, sizeof name);
         wm_append(text, "%s", entry->operation);
         for (size_t j = 0; j < WM_COUNT(FIELDS); j++)
