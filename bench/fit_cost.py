@@ -12,16 +12,20 @@ import zlib
 import numpy as np
 import torch
 from scipy.optimize import least_squares
-from stored_sweeps import ROOT, Sweeps, kind_of
+from stored_sweeps import ROOT, Sweeps, kind_of, layer_of
 from torch.nn.functional import softsign as squash
 
 # Each network, and the families whose plans it corrects.
-NETWORKS = {"fp8": {"scaled": ("tall", "skinny")}, "gemm": {"broad": ("broad",), "thin": ("shrink", "expand")}}
+NETWORKS = {
+    "fp8": {"scaled": ("tall", "skinny")},
+    "gemm": {"broad": ("broad",), "thin": ("shrink", "expand")},
+    "conv": {"conv": ("broad",)},
+}
 MEMBERS = 3
 
 
 class WeightColumn:
-    """The first or second value of each WEIGHT in a header."""
+    """One of the values of each WEIGHT in a header."""
 
     def __init__(self, name, column):
         self.path = ROOT / "src/plan" / name
@@ -38,6 +42,7 @@ class WeightColumn:
 COLUMNS = {
     "fp8": [WeightColumn("sm90_weights.h", 0)],
     "gemm": [WeightColumn("sm90_weights.h", 1), WeightColumn("thin_weights.h", 0)],
+    "conv": [WeightColumn("sm90_weights.h", 2)],
 }
 
 
@@ -165,7 +170,7 @@ def main():
     sweeps, columns, named = Sweeps(options.operations), COLUMNS[options.operations], NETWORKS[options.operations]
     start = np.array([value for column in columns for value in column.read()])
     if options.folds:
-        fold_of = np.array([zlib.crc32(f"{s['n']}x{s['k']}".encode()) % options.folds for s in sweeps.shapes])
+        fold_of = np.array([zlib.crc32(layer_of(s).encode()) % options.folds for s in sweeps.shapes])
         fits = [fit(sweeps, start, fold_of != fold, named.values()) for fold in range(options.folds)]
         for title, which in ("Unseen shapes, formula alone", 2), ("Unseen shapes", 3):
             report(title, sweeps, np.choose(fold_of, [sweeps.regrets(result[which]) for result in fits]))

@@ -110,8 +110,8 @@ class Problem:
         """A function that runs the problem with a given copy of the weights."""
         return lambda which: warpmill.fp8_gemm(self.a, self.b[which], out=self.d, **self.arguments, **options)
 
-    def plans(self):
-        return warpmill.plans(warpmill.fp8_gemm, self.a, self.b[0], out=self.d, **self.arguments)
+    def plans(self, **options):
+        return warpmill.plans(warpmill.fp8_gemm, self.a, self.b[0], out=self.d, **self.arguments, **options)
 
     def compile(self, plan):
         return warpmill.precompile(warpmill.fp8_gemm, self.a, self.b[0], out=self.d, plan=plan, **self.arguments)

@@ -7,10 +7,10 @@ import statistics
 from pathlib import Path
 
 FP8_FAMILIES = ("decode", "mid", "prefill", "contiguous", "ragged", "masked")
-FAMILIES = (*FP8_FAMILIES, "bf16_dense", "bf16_segment", "prenorm")
-PEERS = ("DeepGEMM", "cuBLAS", "torch._grouped_mm", "Triton")
+FAMILIES = (*FP8_FAMILIES, "bf16_dense", "bf16_segment", "prenorm", "conv2d")
+PEERS = ("DeepGEMM", "cuBLAS", "cuDNN", "torch._grouped_mm", "Triton")
 # The best rates seen from a kernel that only reads, and from cuBLAS.
-BYTES_PER_US, FLOP_PER_US = {"H100": 3.17e6, "H200": 4.6e6}, {"e4m3": 1.56e9, "bf16": 0.8e9}
+BYTES_PER_US, FLOP_PER_US = {"H100": 3.17e6, "H200": 4.6e6}, {"e4m3": 1.56e9, "bf16": 0.8e9, "fp16": 0.8e9}
 
 
 def time_of(case, library):
@@ -72,6 +72,9 @@ def print_tables(results):
     if "other" in results:
         rows = [(case["case"], time_of(case, "Warpmill"), best_peer(case)) for case in results["other"]]
         table("Other types and layouts, in microseconds", ["Case", "Warpmill", "Best peer"], rows)
+    if "portable" in results:
+        rows = [(c["case"], c["us"]["portable"], c["us"]["Warpmill"], best_peer(c)) for c in results["portable"]]
+        table("The portable kernel, in microseconds", ["Case", "Portable", "Hopper's own", "Best peer"], rows)
     if "sizes_of_m" in results:
         table("Cliffs", ["N x K", "Sizes of M", "Largest ratio", "Where"], map(worst_cliff, results["sizes_of_m"]))
     for name in "cold_compile", "first_call":
@@ -88,6 +91,7 @@ def draw(results, path):
         "Warpmill": ("o", "#d1495b"),
         "DeepGEMM": ("s", "#00798c"),
         "cuBLAS": ("^", "#66a182"),
+        "cuDNN": ("P", "#2e4057"),
         "torch._grouped_mm": ("v", "#6a4c93"),
         "Triton": ("D", "#edae49"),
         "Roofline": ("|", "black"),

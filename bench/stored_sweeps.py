@@ -17,11 +17,30 @@ GB_PER_S = {"H100": 3352, "H200": 4814}
 
 
 def kind_of(shape):
-    return shape.get("op") or ("dense" if shape["layout"] == "dense" else "grouped")
+    return shape.get("op") or shape.get("which") or ("dense" if shape["layout"] == "dense" else "grouped")
 
 
-def _timed_call(shape):
-    """As in cost_model.c."""
+def layer_of(shape):
+    return "{inputs}x{outputs}".format(**shape) if "which" in shape else "{n}x{k}".format(**shape)
+
+
+def _conv_fields(shape):
+    """Those of the GEMM, and those of the convolution, as src/ops/conv2d.c makes them for TMA."""
+    number = ("fprop", "dgrad", "wgrad").index(shape["which"]) + 1
+    batch, size, inputs, outputs, taps, stride = (
+        shape[key] for key in ("batch", "size", "inputs", "outputs", "taps", "stride")
+    )
+    places, pitch = (size + taps // 2 * 2 - taps) // stride + 1, -(-(outputs if number == 2 else inputs) // 64) * 64
+    sizes = {
+        1: (batch * places**2, outputs, taps**2 * pitch, 1),
+        2: (batch * (-(-size // stride)) ** 2, inputs, (-(-taps // stride)) ** 2 * pitch, stride**2),
+        3: (outputs, taps**2 * pitch, batch * places**2, 1),
+    }[number]
+    gemm = LAYOUTS["gemm"], *sizes, 0, *[TYPES["fp16"]] * 3, 1, number == 3, number > 1
+    return gemm, (number, batch, inputs, outputs, pitch, *(size, places, taps, stride, taps // 2, 1) * 2)
+
+
+def _gemm_fields(shape):
     if "op" not in shape:
         types, scaling, order = ("bf16" if shape["bf16"] else "e4m3", "e4m3", "bf16"), 0, "nt"
     elif shape["op"] == "prenorm":
@@ -37,7 +56,13 @@ def _timed_call(shape):
         *(shape[key] for key in ("buffer_rows", "n", "k", "groups", "expected_m")),
     ]
     fields += [*map(TYPES.get, types), scaling, order[0] == "t", order[1] == "n"]
-    return (ctypes.c_int32 * 13)(*fields, next(value for card, value in GB_PER_S.items() if card in shape["card"]))
+    return fields, ()
+
+
+def _timed_call(shape):
+    """As in cost_model.c."""
+    gemm, conv = (_conv_fields if "which" in shape else _gemm_fields)(shape)
+    return (ctypes.c_int32 * 30)(*gemm, next(value for card, value in GB_PER_S.items() if card in shape["card"]), *conv)
 
 
 def _build_model():
@@ -55,14 +80,16 @@ class Sweeps:
     """Arrays have an entry for each timed plan; the plans of shape i start at starts[i]. Times are logarithms."""
 
     def __init__(self, operations):
-        """`operations` is "fp8" or "gemm", which stands for all the others."""
+        """`operations` is "fp8", "conv" or "gemm", which stands for all the others."""
         self.model, self.shapes, self.names = _build_model(), [], []
         times, starts = [], []
-        for path in sorted((ROOT / "bench/sweeps" / operations).glob("*.jsonl.gz")):
-            self.shapes += map(json.loads, gzip.decompress(path.read_bytes()).splitlines())
-        for shape in self.shapes:
+        paths = sorted((ROOT / "bench/sweeps" / operations).glob("*.jsonl.gz"))
+        for shape in (json.loads(line) for path in paths for line in gzip.decompress(path.read_bytes()).splitlines()):
             call = _timed_call(shape)
             names = [name for name in shape["us"] if self.model.add_plan(call, name.encode())]
+            if not names:
+                continue
+            self.shapes.append(shape)
             starts.append(len(times))
             self.names += names
             times += [shape["us"][name] for name in names]

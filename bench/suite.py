@@ -13,8 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import contenders
+import conv_problems
 import gemm_contenders
 import torch
+from conv_problems import PASSES, ConvProblem, ConvShape
 from gemm_problems import GemmProblem, GemmShape
 from problems import Problem, Shape
 from timing import race, sustained
@@ -35,6 +37,17 @@ BF16_SEGMENTS = [
     (64, 2, 16, 4096), (64, 2, 4096, 16), (16, 256, 64, 4096), (16, 256, 4096, 64), (8, 512, 14336, 4096),
     (128, 32, 1536, 2048), (128, 256, 1536, 2048),
 ]  # fmt: skip
+# Batch, size, channels in and out, filter size and stride: ResNet-50's layers, a diffusion U-Net's and a VAE's.
+CONVOLUTIONS = [
+    (64, 224, 3, 64, 7, 2), (64, 56, 64, 64, 3, 1), (64, 56, 64, 256, 1, 1), (64, 56, 128, 128, 3, 2),
+    (64, 28, 128, 128, 3, 1), (64, 14, 256, 256, 3, 1), (64, 7, 512, 512, 3, 1), (2, 64, 320, 320, 3, 1),
+    (1, 256, 256, 256, 3, 1),
+]  # fmt: skip
+KINDS = {
+    Shape: (Problem, contenders),
+    GemmShape: (GemmProblem, gemm_contenders),
+    ConvShape: (ConvProblem, conv_problems),
+}
 
 
 def _dense(*sizes):
@@ -67,6 +80,7 @@ FAMILIES = {
     "bf16_dense": [GemmShape("gemm", *sizes) for sizes in BF16_DENSE],
     "bf16_segment": [GemmShape("segment", m, n, k, groups, 1.0) for groups, m, n, k in BF16_SEGMENTS],
     "prenorm": [GemmShape("prenorm", m, 24, k) for m in (13, 137, 4096, 8192) for k in (7168, 28672)],
+    "conv2d": [ConvShape(which, *sizes) for sizes in CONVOLUTIONS for which in PASSES],
     "other": [
         GemmShape("gemm", 4096, 4096, 4096, order="nn"),
         GemmShape("gemm", 4096, 4096, 4096, order="tn", dtype="fp16"),
@@ -80,15 +94,16 @@ FAMILIES = {
         GemmShape("segment", 2, 4096, 16, 64, 1.0, order="nn"),
         GemmShape("grouped", 256, 1024, 1024, 32, 1.0),
         GemmShape("k_grouped", 1536, 2048, 1024, 16, 1.0, order="tn"),
+        *(ConvShape(which, 32, 56, 45, 45) for which in PASSES),
+        *(ConvShape(which, 32, 28, 128, 128, dtype="tf32") for which in PASSES),
     ],
 }
 
 
 def family(name):
     for shape in FAMILIES[name]:
-        problem, rivals = (
-            (Problem(shape), contenders) if isinstance(shape, Shape) else (GemmProblem(shape), gemm_contenders)
-        )
+        make, rivals = KINDS[type(shape)]
+        problem = make(shape)
         calls = rivals.ours(problem) | rivals.peers(problem)
         contenders.check_agreement(problem, calls)
         work = {"flop": shape.flop, "bytes": shape.least_bytes, "type": getattr(shape, "dtype", "e4m3")}
@@ -151,6 +166,17 @@ def schedules():
             "plan": problem.plans()[0].name,
             "us": race(calls | gemm_contenders.peers(problem), problem.copies),
         }
+
+
+def portable():
+    """The kernel of the other cards, at the planner's choice among its plans."""
+    for shape in GemmShape("gemm", 4096, 4096, 4096), *(s for s in FAMILIES["masked"] if s.m == 20):
+        make, rivals = KINDS[type(shape)]
+        problem = make(shape)
+        plan = next(plan.name for plan in problem.plans(arch="sm_90a:sm_100a") if plan.name.startswith("portable"))
+        calls = {"portable": problem.warpmill(plan=plan), "Warpmill": problem.warpmill()} | rivals.peers(problem)
+        contenders.check_agreement(problem, calls)
+        yield {"case": str(shape), "plan": plan, "bytes": shape.least_bytes, "us": race(calls, problem.copies)}
 
 
 def bf16_activations():
@@ -235,7 +261,7 @@ def first_call():
 
 EXTRAS = {
     part.__name__: part
-    for part in (padding, sizes_of_m, schedules, bf16_activations, host, cold_compile, first_call, throttled)
+    for part in (padding, sizes_of_m, schedules, portable, bf16_activations, host, cold_compile, first_call, throttled)
 }
 
 

@@ -9,6 +9,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from conv_problems import PASSES, ConvProblem, ConvShape
 from gemm_problems import GemmProblem, GemmShape
 from problems import Problem, Shape
 from timing import race
@@ -55,6 +56,17 @@ EXPERTS = [
     (3072, 1536, 32), (6144, 3072, 4),
 ]  # fmt: skip
 GROUP_ROWS = [2, 6, 12, 20, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096]
+# Size, input and output channels, filter size and stride of layers of ResNet, VGG, YOLO, and diffusion U-Nets and VAEs.
+CONVOLUTIONS = [
+    (56, 64, 64, 3, 1), (56, 256, 64, 1, 1), (56, 64, 256, 1, 1), (56, 64, 128, 3, 2), (56, 128, 128, 3, 2),
+    (56, 256, 512, 1, 2), (28, 128, 128, 3, 1), (28, 512, 128, 1, 1), (28, 128, 512, 1, 1), (28, 256, 256, 3, 2),
+    (14, 256, 256, 3, 1), (14, 256, 1024, 1, 1), (14, 1024, 256, 1, 1), (14, 512, 512, 3, 2), (7, 512, 512, 3, 1),
+    (7, 2048, 512, 1, 1), (7, 512, 2048, 1, 1), (112, 64, 128, 3, 1), (112, 128, 128, 3, 1), (56, 128, 256, 3, 1),
+    (28, 256, 512, 3, 1), (28, 512, 512, 3, 1), (80, 96, 96, 3, 1), (80, 96, 192, 3, 2), (40, 192, 192, 3, 1),
+    (20, 384, 384, 3, 1), (160, 32, 64, 3, 2), (35, 48, 64, 5, 1), (28, 192, 384, 2, 2), (64, 320, 320, 3, 1),
+    (64, 640, 320, 3, 1), (32, 320, 640, 3, 1), (32, 640, 640, 3, 1), (16, 1280, 1280, 3, 1), (8, 1280, 1280, 3, 1),
+    (64, 512, 512, 3, 1), (128, 256, 256, 3, 1), (256, 128, 128, 3, 1), (128, 256, 128, 3, 1), (96, 64, 64, 3, 1),
+]  # fmt: skip
 
 
 def shapes(seed):
@@ -115,8 +127,17 @@ def gemm_shapes(seed):
         yield GemmShape("prenorm", m, draw.choice([24, 24, 24, 8, 64]), k, splits)
 
 
+def conv_shapes(seed):
+    draw = random.Random(seed)
+    for size, inputs, outputs, taps, stride in CONVOLUTIONS:
+        flop = 2 * (size / stride) ** 2 * inputs * outputs * taps**2
+        for wanted in draw.uniform(1e9, 8e9), draw.uniform(8e9, 40e9):
+            batch = max(1, min(round(wanted / flop), 2**26 // (size**2 * max(inputs, outputs))))
+            yield from (ConvShape(which, batch, size, inputs, outputs, taps, stride) for which in PASSES)
+
+
 def measure(shape, most_plans, burst_us, compilers):
-    problem = Problem(shape) if isinstance(shape, Shape) else GemmProblem(shape)
+    problem = {Shape: Problem, GemmShape: GemmProblem, ConvShape: ConvProblem}[type(shape)](shape)
     plans = [plan for plan in problem.plans() if not plan.name.startswith("general")][:most_plans]
     list(compilers.map(problem.compile, [plan.name for plan in plans]))
     calls = {plan.name: problem.warpmill(plan=plan.name) for plan in plans}
@@ -141,10 +162,11 @@ def main():
     parser.add_argument("--burst-us", type=int, default=250, help="longer bursts show more of the power limit")
     parser.add_argument("--grouped", action="store_true", help="leave out the dense shapes")
     parser.add_argument("--gemm", action="store_true", help="the other operations, in place of the FP8 GEMM")
+    parser.add_argument("--conv", action="store_true", help="convolutions, in place of the FP8 GEMM")
     options = parser.parse_args()
     card = torch.cuda.get_device_name()
     with gzip.open(options.out, "wt") as out, ThreadPoolExecutor(os.cpu_count()) as compilers:
-        for shape in (gemm_shapes if options.gemm else shapes)(options.seed):
+        for shape in (conv_shapes if options.conv else gemm_shapes if options.gemm else shapes)(options.seed):
             if options.grouped and shape.groups == 1:
                 continue
             print(

@@ -17,7 +17,7 @@ static wm_status bench(const request *r, int64_t m, workload *w) {
     WM_TRY(time_workload(w, &r->shape.options, BURST_US, ROUNDS, &microseconds));
     printf("problem  ");
     print_problem(&r->shape, m);
-    printf(", %" PRId64 " valid rows\n", w->valid_rows);
+    printf(r->shape.kind == CONV2D ? "\n" : ", %" PRId64 " valid rows\n", w->valid_rows);
     if (w->is_on_gpu) {
         wm_plan_info plan;
         WM_TRY(plan_workload(w, &r->shape.options, &plan));

@@ -1,80 +1,13 @@
-/* `warpmill info` and `warpmill cache`. */
-#include <dirent.h>
-#include <errno.h>
+/* `warpmill info`. */
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "cpu/cpu.h"
 #include "driver/driver.h"
+#include "exec/target.h"
 #include "exec/tuning_file.h"
 #include "jit/bundles.h"
-#include "jit/cache.h"
 #include "request.h"
-
-typedef enum { COUNT, VERIFY, CLEAR } cache_action;
-
-typedef struct {
-    char folder[WM_PATH_BYTES];
-    size_t kernels, bytes, damaged;
-} cache_survey;
-
-static wm_status visit_file(int folder, const char *name, cache_action action, cache_survey *survey) {
-    /* Only the cache's own files: a key, the suffix, and more if a writer was killed part way. */
-    const char *rest = name + strspn(name, "0123456789abcdef");
-    struct stat facts;
-    if (rest - name != WM_DIGEST_DIGITS || !wm_skip(&rest, WM_CACHE_SUFFIX) || fstatat(folder, name, &facts, 0) != 0)
-        return WM_OK;
-    survey->kernels += !*rest;
-    survey->bytes += (size_t)facts.st_size;
-    if (action == CLEAR && unlinkat(folder, name, 0) != 0 && errno != ENOENT)
-        return WM_FAIL(WM_IO_ERROR, "cannot remove %s/%s: %m", survey->folder, name);
-    if (action == VERIFY && !*rest) {
-        wm_digest key = {{0}};
-        wm_binary binary = {0};
-        memcpy(key.hex, name, WM_DIGEST_DIGITS);
-        if (!wm_cache_read(key.hex, &binary)) {
-            printf("damaged: %s\n", name);
-            survey->damaged++;
-        }
-        free(binary.storage);
-    }
-    return WM_OK;
-}
-
-static wm_status survey_cache(cache_action action, cache_survey *survey) {
-    *survey = (cache_survey){.kernels = 0};
-    if (!wm_cache_folder(survey->folder))
-        return WM_FAIL(WM_IO_ERROR, "there is no cache folder: set WARPMILL_CACHE_DIR, XDG_CACHE_HOME or HOME");
-    DIR *folder = opendir(survey->folder);
-    if (!folder)
-        return errno == ENOENT ? WM_OK : WM_FAIL(WM_IO_ERROR, "cannot read %s: %m", survey->folder);
-    const int descriptor = dirfd(folder);
-    wm_status status = descriptor < 0 ? WM_FAIL(WM_IO_ERROR, "cannot read %s: %m", survey->folder) : WM_OK;
-    for (const struct dirent *entry; status == WM_OK && (entry = readdir(folder));) // NOLINT(concurrency-mt-unsafe)
-        status = visit_file(descriptor, entry->d_name, action, survey);
-    closedir(folder);
-    return status;
-}
-
-static void print_survey(const char *prefix, const cache_survey *survey) {
-    printf("%s%zu kernels, %.1f MB, in %s\n", prefix, survey->kernels, (double)survey->bytes / 1e6, survey->folder);
-}
-
-wm_status run_cache(const request *r) {
-    const char *word = r->operand ? r->operand : "info";
-    const cache_action action = !strcmp(word, "verify") ? VERIFY : !strcmp(word, "clear") ? CLEAR : COUNT;
-    if (action == COUNT && strcmp(word, "info") != 0)
-        return WM_INVALID("the action is \"%s\": it must be info, verify or clear", word);
-    cache_survey survey;
-    WM_TRY(survey_cache(action, &survey));
-    print_survey(action == CLEAR ? "removed " : "", &survey);
-    if (survey.damaged)
-        return WM_FAIL(WM_IO_ERROR, "%zu damaged; each will be compiled again when it is needed", survey.damaged);
-    return WM_OK;
-}
 
 static void print_tuning(const wm_device *device) {
     char path[WM_PATH_BYTES];
@@ -96,16 +29,12 @@ static void print_gpus(void) {
         printf("driver    for CUDA %d.%d\n", wm_driver_version() / 1000, wm_driver_version() % 1000 / 10);
     for (int i = 0; i < count; i++) {
         wm_device device;
-        if (wm_driver_describe(i, &device) != WM_OK) {
+        if (wm_driver_describe(i, &device) != WM_OK || wm_follow_environment(&device, true) != WM_OK) {
             printf("gpu %-5d %s\n", i, wm_last_error());
             continue;
         }
-        printf("gpu %-5d %s, sm_%d, %d SMs, %d GB/s\n          %s\n", i, device.name, device.arch, device.sms,
-               device.memory_gb_per_s,
-               device.arch == 90 ? "every operation; FP8, BF16, FP16 and TF32 on tensor cores"
-               : device.arch < 80
-                   ? "not supported: sm_80 or later is needed"
-                   : "every operation, but only LoRA and prenorm shapes on tensor cores; only run on Hopper so far");
+        printf("gpu %-5d %s, sm_%d, %d SMs, %d GB/s%s\n", i, device.name, device.arch, device.sms,
+               device.memory_gb_per_s, device.arch < 80 ? "; not supported: sm_80 or later is needed" : "");
         print_tuning(&device);
     }
 }
@@ -121,8 +50,19 @@ static void print_bundles(void) {
     }
 }
 
-wm_status run_info(const request *r) {
-    (void)r;
+/* docs/cards.md has the same table. */
+static void print_evidence(void) {
+    static const char *const ROWS[][3] = {
+        {"sm_90a", "every operation", "run on hardware"},
+        {"sm_80, sm_86, sm_89", "every operation", "run on Hopper in its place, from its PTX"},
+        {"sm_100a, sm_120", "every operation", "run on Hopper in its place; its own code only compiled"},
+        {"sm_100a, opt-in", "FP8 GEMM and prenorm GEMM", "run under emulation"},
+    };
+    for (size_t i = 0; i < WM_COUNT(ROWS); i++)
+        printf("%-10s%-21s%-27s%s\n", "", ROWS[i][0], ROWS[i][1], ROWS[i][2]);
+}
+
+void print_machine(void) {
     printf("warpmill  %d.%d.%d\n", WM_VERSION_MAJOR, WM_VERSION_MINOR, WM_VERSION_PATCH);
     printf("cpu       %d threads; every operation\n", wm_cpu_count());
     print_gpus();
@@ -132,10 +72,13 @@ wm_status run_info(const request *r) {
     else
         printf("compiler  none: %s\n", wm_last_error());
     print_bundles();
-    cache_survey survey;
-    if (survey_cache(COUNT, &survey) == WM_OK)
-        print_survey("cache     ", &survey);
-    else
-        printf("cache     none: %s\n", wm_last_error());
+}
+
+wm_status run_info(const request *r) {
+    (void)r;
+    print_machine();
+    printf("cards     how far each has been tested; `warpmill selftest` checks yours\n");
+    print_evidence();
+    print_cache();
     return WM_OK;
 }

@@ -6,6 +6,7 @@
 
 static const char USAGE[] =
     "usage: warpmill info                     devices, compiler, bundles, cache and tuning files\n"
+    "       warpmill selftest                 check every family of kernels on this card, and print a report\n"
     "       warpmill plan OP PROBLEM [--all]  the chosen plan and its runners-up; needs no GPU\n"
     "       warpmill compile OP PROBLEM       fill the kernel cache; needs no GPU\n"
     "       warpmill bench OP PROBLEM         run on random data, check the result and time it\n"
@@ -17,25 +18,28 @@ static const char USAGE[] =
     "       warpmill cache [info|verify|clear]\n"
     "\n"
     "OP       fp8-gemm, fp8-contiguous, fp8-offsets, fp8-masked,\n"
-    "         gemm, segment-gemm, contiguous-gemm, masked-gemm, k-grouped-gemm, grouped-gemm or hc-prenorm\n"
+    "         gemm, segment-gemm, contiguous-gemm, masked-gemm, k-grouped-gemm, grouped-gemm, hc-prenorm,\n"
+    "         conv2d-fprop, conv2d-dgrad or conv2d-wgrad\n"
     "PROBLEM  --m M[,M...] --n N --k K   M and K count all groups; if masked, M is one's capacity\n"
     "         --groups G                 also gemm's batch, and hc-prenorm's splits\n"
     "         --expected-m ROWS          typical valid rows of a group\n"
+    "         or, for conv2d: --batch N[,N...] --channels C --size H[,W] --k K --filter R[,S]\n"
+    "         --stride, --padding, --dilation DOWN[,ACROSS]  --split-k-mode serial|parallel  --split-k-slices COUNT\n"
     "         --a-type, --b-type, --d-type e4m3|e5m2|bf16|fp16|tf32|fp32|fp64|int8|int32\n"
     "         --index-type int32|int64\n"
     "         --order nn|nt|tn|tt        t if a [M, K], and then if b [K, N], is column-major\n"
     "         --activation relu|leaky-relu|gelu|silu|sigmoid|tanh|hardswish\n"
     "         --schedule data-parallel|split-k|stream-k\n"
     "         --b-scale-rows 128|1  --bias  --alpha  --accumulate\n"
-    "         --sms COUNT  --no-pdl  --constant-weights  --batch-invariant\n"
-    "INPUT    a file with an OP and a PROBLEM on each line, where no --m means every M;\n"
+    "         --sms COUNT  --no-pdl  --constant-weights  --batch-invariant  --power-of-two-scales\n"
+    "INPUT    a file with an OP and a PROBLEM on each line, where no --m or --batch means every one;\n"
     "         or a model's config.json or folder; or a bundle, to make it again\n"
     "         --tp GPUS  --ep GPUS       how the model's layers, and its experts, are divided\n"
     "         --fp8                      its weights are quantised as they are loaded\n"
     "\n"
     "--arch sm_90a|...        plan, compile, emit, bundle: the target (default: GPU 0, or sm_90a if there is none)\n"
     "--plan NAME              plan, compile, bench, emit: use this plan\n"
-    "--device cpu|cuda[:N]    bench, tune (default: GPU 0, or the CPU if there is none)\n"
+    "--device cpu|cuda[:N]    selftest, bench, tune (default: GPU 0, or the CPU if there is none)\n"
     "--all                    plan, compile, tune, bundle: every candidate\n"
     "--dry-run                bundle: only list the shapes and count their kernels\n"
     "--force                  emit, bundle: overwrite what is in DIR\n";
@@ -46,6 +50,7 @@ static const struct {
     wm_status (*run)(const request *);
 } COMMANDS[] = {
     {"info", 0, run_info},
+    {"selftest", TAKES_DEVICE, run_selftest},
     {"plan", TAKES_PROBLEM | TAKES_ARCH | TAKES_PLAN | TAKES_ALL, run_plan},
     {"compile", TAKES_PROBLEM | TAKES_ARCH | TAKES_PLAN | TAKES_ALL, run_compile},
     {"bench", TAKES_PROBLEM | TAKES_PLAN | TAKES_DEVICE, run_bench},
@@ -72,9 +77,9 @@ static wm_status run(int count, char **words) {
             WM_TRY(parse_request(words[1], COMMANDS[i].takes, (wm_words){words + 2, words + count}, &r));
             return COMMANDS[i].run(&r);
         }
-    return WM_INVALID(
-        "the command is \"%s\": it must be info, plan, compile, bench, tune, emit, bundle, verify or cache; see --help",
-        count > 1 ? words[1] : "");
+    return WM_INVALID("the command is \"%s\": it must be info, selftest, plan, compile, bench, tune, emit, bundle, "
+                      "verify or cache; see --help",
+                      count > 1 ? words[1] : "");
 }
 
 int main(int count, char **words) {

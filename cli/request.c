@@ -54,7 +54,8 @@ wm_status parse_request(const char *command, unsigned takes, wm_words words, req
     if (!(takes & TAKES_PROBLEM))
         return WM_OK;
     WM_TRY(wm_close_shape(r->operand, &r->shape));
-    return r->shape.m_count ? WM_OK : WM_INVALID("--m is missing: `warpmill %s` needs it", command);
+    return r->shape.m_count ? WM_OK
+                            : WM_INVALID("%s is missing: `warpmill %s` needs it", wm_flag_of_m(&r->shape), command);
 }
 
 const char *choose_arch(const request *r) {

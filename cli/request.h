@@ -27,10 +27,20 @@ enum {
 /* `words` are those after the command. */
 wm_status parse_request(const char *command, unsigned takes, wm_words words, request *r);
 
+/* What makes an empty problem so. */
+static inline const char *empty_flag(const wm_shape *shape) {
+    return shape->kind == CONV2D ? "a size" : shape->n ? "--m" : "--n";
+}
+
 /* --arch; or else NULL, which stands for GPU 0; or else, with no GPU, Hopper. */
 const char *choose_arch(const request *r);
 
+/* The first part of `warpmill info`: version, devices and compiler. */
+void print_machine(void);
+void print_cache(void);
+
 wm_status run_info(const request *r);
+wm_status run_selftest(const request *r);
 wm_status run_plan(const request *r);
 wm_status run_compile(const request *r);
 wm_status run_cache(const request *r);

@@ -95,14 +95,17 @@ static wm_status tune(const request *r, int64_t m, workload *w, char *path) {
 wm_status run_tune(const request *r) {
     if (r->uses_cpu)
         return WM_INVALID("--device is cpu: only a GPU has plans to tune");
-    if (r->shape.schedule)
-        return WM_INVALID("--schedule is given: a call that forces one does not use the tuning file");
+    if (r->shape.schedule || r->shape.conv.split_k_mode || r->shape.conv.split_k_slices)
+        return WM_INVALID("%s is given: a call that forces one does not use the tuning file",
+                          r->shape.schedule ? "--schedule" : "a split of K");
     request on_gpu = *r;
     on_gpu.device_index = r->device_index < 0 ? 0 : r->device_index;
     char path[WM_PATH_BYTES] = "";
     for (size_t i = 0; i < r->shape.m_count; i++) {
-        if (!r->shape.ms[i] || !r->shape.n)
-            return WM_INVALID("%s is 0: an empty problem has nothing to tune", r->shape.n ? "--m" : "--n");
+        wm_call call;
+        WM_TRY(wm_lower_for_gpu(&r->shape, r->shape.ms[i], &call));
+        if (wm_is_empty(&call.problem))
+            return WM_INVALID("%s is 0: an empty problem has nothing to tune", empty_flag(&r->shape));
     }
     for (size_t i = 0; i < r->shape.m_count; i++) {
         workload w;

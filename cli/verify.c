@@ -37,6 +37,50 @@ static reference reference_at(const wm_gemm_params *p, i32 group, i32 row, i32 c
     return r;
 }
 
+/* Straight from the definition: every product of a pixel of y and a tap that involves this element of the result. */
+static reference convolution_at(const wm_gemm_params *p, wm_place at) {
+    const wm_conv *c = &p->conv.shape;
+    const wm_axis down = c->axes[DOWN], across = c->axes[ACROSS];
+    const bool is_wgrad = c->pass == PASS_WGRAD;
+    const i32 lines = is_wgrad ? down.output : down.taps, rows = is_wgrad ? across.output : across.taps;
+    const i32 others = is_wgrad ? c->batch : wm_tap_channels(c);
+    reference r = {0};
+    for (i32 i = 0; i < lines * rows; i++) {
+        const i32 tap[] = {is_wgrad ? at.line : i / rows, is_wgrad ? at.row : i % rows};
+        i32 in_x[] = {at.line, at.row}, in_y[] = {is_wgrad ? i / rows : at.line, is_wgrad ? i % rows : at.row};
+        bool meets = true;
+        for (int axis = DOWN; axis <= ACROSS; axis++) {
+            const wm_axis x = c->axes[axis];
+            const i32 shift = tap[axis] * x.dilation - x.padding;
+            if (c->pass == PASS_DGRAD)
+                in_y[axis] = (in_x[axis] - shift) / x.stride;
+            else
+                in_x[axis] = in_y[axis] * x.stride + shift;
+            meets = meets && in_x[axis] == in_y[axis] * x.stride + shift && (u32)in_x[axis] < (u32)x.input &&
+                    (u32)in_y[axis] < (u32)x.output;
+        }
+        for (i32 other = 0; meets && other < others; other++) {
+            const i32 image = is_wgrad ? other : at.group, input = c->pass == PASS_FPROP ? other : at.col;
+            const i32 output = is_wgrad ? at.group : c->pass == PASS_FPROP ? at.col : other;
+            const wm_place x = {image, in_x[ACROSS], input, 1, in_x[DOWN]},
+                           y = {image, in_y[ACROSS], output, 1, in_y[DOWN]},
+                           w = {output, tap[ACROSS], input, 1, tap[DOWN]};
+            const double product = wm_load_wide(&p->a, wm_offset_of(&p->a, c->pass == PASS_FPROP ? x : y)) *
+                                   wm_load_wide(&p->b, wm_offset_of(&p->b, is_wgrad ? x : w));
+            r.sum += product;
+            r.magnitude += fabs(product);
+        }
+    }
+    return r;
+}
+
+static wm_place random_place(const wm_tensor *t, uint64_t *state) {
+    i32 at[4];
+    for (int i = 0; i < 4; i++)
+        at[i] = (i32)(next_random(state) % t->shape[i]);
+    return (wm_place){at[0], at[3], at[1], 1, at[2]};
+}
+
 static wm_status compare(const char *what, const i32 place[3], double actual, double expected, double bound) {
     if (fabs(actual - expected) <= bound)
         return WM_OK;
@@ -53,16 +97,19 @@ static wm_status compare_sample(const workload *w, const wm_gemm_params *p, doub
                            : !w->is_on_gpu            ? 0x1p-18
                            : wm_is_fp8(p->b.type)     ? 0x1p-9
                                                       : 0x1p-16;
+    const int samples = p->schedule.k > 1 << 16 ? SAMPLES / 16 : SAMPLES;
     double error_squares = 0, squares = DBL_MIN;
     uint64_t state = 2;
-    for (int i = 0; i < SAMPLES && w->valid_rows && p->schedule.n; i++, ++*checked) {
-        int64_t at = w->rows * i / SAMPLES;
+    const bool is_conv = p->conv.shape.pass;
+    for (int i = 0; i < samples && w->valid_rows && p->schedule.m && p->schedule.n; i++, ++*checked) {
+        int64_t at = w->rows * i / samples;
         while (w->row_groups[at] < 0)
             at = (at + 1) % w->rows;
         const i32 group = w->row_groups[at], row = (i32)(at % p->schedule.m),
                   col = (i32)(next_random(&state) % (u32)p->schedule.n), place[] = {group, row, col};
-        const reference r = reference_at(p, group, row, col);
-        const double expected = wm_result_of(p, group, row, col, r.sum), actual = wm_get_wide(&p->d, group, row, col);
+        const wm_place in_d = is_conv ? random_place(&w->host.at[D], &state) : (wm_place){group, row, col, 1, 0};
+        const reference r = is_conv ? convolution_at(p, in_d) : reference_at(p, group, row, col);
+        const double expected = wm_result_of(p, in_d, r.sum), actual = wm_load_wide(&p->d, wm_offset_of(&p->d, in_d));
         const double bound = summing * r.magnitude * wm_alpha_of(p, p->scaling) + rounding * (fabs(expected) + 1e-3) +
                              (p->activation || p->c.type || p->bias.type) * 0x1p-20;
         WM_TRY(compare("RESULT", place, actual, expected, bound + (p->d.type == WM_INT32) * 0.5));

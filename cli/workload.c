@@ -34,7 +34,7 @@ static void fill(const wm_tensor *t, float mean, float spread, uint64_t *state) 
         if (t->type == WM_INT8)
             table[i] = (uint8_t)(int8_t)(value * 32);
         else
-            wm_set_wide(&(wm_view){.data = &table[i], .type = t->type}, 0, 0, 0, value);
+            wm_store_wide(&(wm_view){.data = &table[i], .type = t->type}, 0, value);
     }
     for (size_t i = 0; i < count; i++) {
         const uint64_t *value = &table[next_random(state) % TABLE_SIZE];
@@ -106,11 +106,19 @@ static wm_status make_host_data(const wm_shape *shape, int64_t m, workload *w) {
                                                                   : 1.0F,
                  &state);
     }
+    for (int i = A_SCALE; i <= B_SCALE && shape->options.flags & WM_SCALES_ARE_POWERS_OF_TWO; i += B_SCALE - A_SCALE)
+        for (size_t j = 0; w->host.at[i].type && j < tensor_bytes(&w->host.at[i]) / 4; j++)
+            ((float *)w->host.at[i].data)[j] = ldexpf(1, -6 - (int)(next_random(&state) % 4));
     const bool has_all_rows = shape->layout == WM_DENSE || shape->layout == WM_K_OFFSETS;
     w->rows = has_all_rows || shape->layout == WM_MASKED ? m * shape->groups : m;
     if (!(w->row_groups = malloc((size_t)(w->rows + 1) * sizeof *w->row_groups)))
         return WM_NO_MEMORY();
     (has_all_rows ? fill_all_rows : route)(shape, m, w);
+    if (shape->kind == CONV2D) {
+        const int64_t *y = w->host.at[wm_conv_slots_of(shape->conv.pass).y].shape;
+        w->products = (double)(y[0] * y[1] * y[2] * y[3]) * (double)shape->conv.channels *
+                      (double)(shape->conv.taps[0] * shape->conv.taps[1]);
+    }
     /* Those write the index as int32. From its end, it can be widened where it lies. */
     const wm_tensor *index = &w->host.at[INDEX];
     for (int64_t i = index->shape[0] - 1; index->type == WM_INT64 && i >= 0; i--) {

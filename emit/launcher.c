@@ -1,17 +1,20 @@
 #include "launcher.h"
 
 #include <stdio.h>
+#include <string.h>
 
 #include "exec/gpu.h"
 
 /* Gives a described tensor the caller's memory and sizes. With no strides, it has no gaps and keeps its order. */
 static void take_tensor(const void *data, const int64_t *shape, const int64_t *strides, wm_tensor *t) {
+    static const int CHANNELS_LAST[] = {0, 2, 3, 1};
     const int last = t->rank - 1;
-    const bool is_column_major = t->strides[last] != 1, has_strides = strides[0] || strides[1] || strides[2];
+    const bool is_column_major = t->strides[last] != 1,
+               has_strides = strides[0] || strides[1] || strides[2] || strides[3];
     int64_t step = 1;
     t->data = (void *)data;
     for (int i = last; i >= 0; i--) {
-        const int at = is_column_major && i >= last - 1 ? 2 * last - 1 - i : i;
+        const int at = t->rank == 4 ? CHANNELS_LAST[i] : is_column_major && i >= last - 1 ? 2 * last - 1 - i : i;
         t->shape[at] = shape[at];
         t->strides[at] = has_strides ? strides[at] : step;
         if (__builtin_mul_overflow(step, shape[at], &step))
@@ -28,6 +31,14 @@ static wm_status lower(const wm_emitted_call *given, bool will_run, wm_call *cal
     shape.accumulates = shape.kind == FP8_GEMM ? shape.accumulates : given->beta != 0;
     wm_operands x =
         wm_describe_operands(&shape, shape.ms[0], is_on_host ? WM_CPU : WM_CUDA, is_on_host ? 0 : given->device);
+    if (shape.kind == CONV2D) {
+        memcpy(shape.conv.stride, given->stride, sizeof shape.conv.stride);
+        memcpy(shape.conv.padding, given->padding, sizeof shape.conv.padding);
+        memcpy(shape.conv.dilation, given->dilation, sizeof shape.conv.dilation);
+        shape.conv.split_k_mode =
+            given->split_k_mode == (int32_t)given->split_k_mode ? (int32_t)given->split_k_mode : -1;
+        shape.conv.split_k_slices = given->split_k_slices;
+    }
     if (given->at[STATUS].data)
         x.at[STATUS] = wm_describe_status(&x);
     for (int i = 0; i < TENSORS; i++)
@@ -39,7 +50,8 @@ static wm_status lower(const wm_emitted_call *given, bool will_run, wm_call *cal
     x.workspace_bytes = will_run ? given->workspace_bytes : INT64_MAX;
     WM_TRY(wm_lower_shape(&shape, &x, &shape.options, will_run, call));
     /* There may be no other plan than one that streams, so a missing workspace is refused, not worked round. */
-    call->problem.has_workspace = shape.kind == GEMM && shape.layout == WM_DENSE;
+    call->problem.has_workspace = (shape.kind == GEMM || shape.kind == CONV2D) && shape.layout == WM_DENSE;
+    call->problem.has_alpha = shape.kind != FP8_GEMM && shape.kind != PRENORM_GEMM;
     return WM_OK;
 }
 

@@ -30,6 +30,8 @@ typedef struct {
     } at[TENSORS];
     double alpha, beta;
     int64_t expected_m;
+    const int64_t *stride, *padding, *dilation; /* these five are a convolution's */
+    int64_t split_k_mode, split_k_slices;
     void *workspace;
     int64_t workspace_bytes;
     int device;

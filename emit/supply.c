@@ -21,12 +21,15 @@ wm_status wm_jit_build(const wm_spec *spec, int arch, int driver_version, wm_bui
     return built->binary.cubin ? WM_OK : WM_FAIL(WM_UNSUPPORTED, "the call needs a kernel that was not emitted");
 }
 
+wm_status wm_follow_environment(wm_device *device, bool is_real) {
+    (void)device, (void)is_real;
+    return WM_OK;
+}
+
 void wm_tune_target(wm_target *target) { (void)target; }
 
-static bool can_run(const char *name, const wm_problem *problem, const wm_device *device, wm_plan *plan) {
-    wm_config config;
-    return wm_parse_config(name, &config) == WM_OK && wm_plan_config(problem, device, &config, plan) == WM_OK &&
-           cubin_of(plan->spec) && (!plan->streamers || cubin_of(wm_add_parts_spec(problem, plan)));
+static bool was_emitted(const wm_problem *problem, const wm_plan *plan) {
+    return cubin_of(plan->spec) && (!plan->streamers || cubin_of(wm_add_parts_spec(problem, plan)));
 }
 
 wm_status wm_target_plan(const wm_target *target, const wm_problem *problem, const wm_config *forced, wm_plan *plan,
@@ -39,16 +42,18 @@ wm_status wm_target_plan(const wm_target *target, const wm_problem *problem, con
     if (device->arch != usual.arch)
         return WM_FAIL(WM_UNSUPPORTED, "the device is %s (sm_%d): the kernels were emitted for %s", device->name,
                        device->arch, wm_emitted.arch);
-    bool has_plan = false;
-    for (const char *const *name = wm_emitted.plans; *name; name++) {
-        wm_plan other;
-        if (can_run(*name, problem, device, &other) && (!has_plan || other.estimated_us < plan->estimated_us)) {
-            *plan = other;
-            has_plan = true;
-        }
-    }
+    wm_config configs[WM_MOST_EMITTED];
+    size_t count = 0;
+    for (; wm_emitted.plans[count]; count++)
+        WM_TRY(wm_parse_config(wm_emitted.plans[count], &configs[count]));
+    wm_problem any_way = *problem;
+    any_way.schedule = any_way.slices = 0;
+    if (wm_best_plan_among(problem, device, configs, count, was_emitted, plan) ||
+        wm_best_plan_among(&any_way, device, configs, count, was_emitted, plan))
+        return WM_OK;
     /* The general kernel takes any strides and sizes, but adds in another order. */
-    if (has_plan || (!problem->batch_invariant && can_run("general", problem, device, plan)))
+    const wm_config general = wm_open_config(KERNEL_GENERAL, 0, 0);
+    if (!problem->batch_invariant && wm_best_plan_among(&any_way, device, &general, 1, was_emitted, plan))
         return WM_OK;
     return WM_FAIL(WM_UNSUPPORTED,
                    "M is %d, N %d and K %d: no emitted kernel takes those sizes with these strides and addresses",

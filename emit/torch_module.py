@@ -21,9 +21,11 @@ from torch import Tensor
 Operand: TypeAlias = Tensor | tuple[Tensor, Tensor]
 """An FP8 matrix is a pair of its data and its scales."""
 
+Pair: TypeAlias = Sequence[int]
+
 
 class _CTensor(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), ("shape", ctypes.c_int64 * 3), ("strides", ctypes.c_int64 * 3))
+    _fields_ = (("data", ctypes.c_void_p), ("shape", ctypes.c_int64 * 4), ("strides", ctypes.c_int64 * 4))
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,9 @@ class _Slot:
         if tensor.dim() > self.rank or (tensor.dim() < 2 and name in ("a", "b")):
             raise ValueError(f"{name} has shape {list(tensor.shape)}: it must have {self.rank} dimensions")
         tensor = tensor[(None,) * (self.rank - tensor.dim())]
-        if name in ("a", "b") and tensor.stride(-2 if self.is_column_major else -1) != 1:
+        if name in ("a", "b") and self.rank == 4:
+            tensor = tensor.contiguous(memory_format=torch.channels_last)
+        elif name in ("a", "b") and tensor.stride(-2 if self.is_column_major else -1) != 1:
             return tensor.mT.contiguous().mT if self.is_column_major else tensor.contiguous()
         return tensor if any(tensor.stride()) else tensor.contiguous()  # C takes strides of 0 to mean no gaps.
 
@@ -56,7 +60,14 @@ class _Operation:
         self, name: str, fields: Sequence[str], slots: dict[str, _Slot], splits: int, uses_tensor_cores: bool
     ) -> None:
         self.name, self.slots, self.splits, self.uses_tensor_cores = name, slots, splits, uses_tensor_cores
-        numbers = ("alpha", ctypes.c_double), ("beta", ctypes.c_double), ("expected_m", ctypes.c_int64)
+        geometry = [(name, ctypes.c_int64 * 2) for name in ("stride", "padding", "dilation")]
+        splitting = ("split_k_mode", ctypes.c_int64), ("split_k_slices", ctypes.c_int64)
+        numbers = (
+            *((*geometry, *splitting) if slots["d"].rank == 4 else ()),
+            ("alpha", ctypes.c_double),
+            ("beta", ctypes.c_double),
+            ("expected_m", ctypes.c_int64),
+        )
         rest = ("workspace", ctypes.c_void_p), ("workspace_bytes", ctypes.c_int64), ("device", ctypes.c_int)
         self.struct = type(
             "Args", (ctypes.Structure,), {"_fields_": [*((f, _CTensor) for f in fields), *numbers, *rest]}
@@ -96,7 +107,7 @@ class _Operation:
             raise ValueError(f"a is on {device}: it must be on the CPU or a CUDA device")
         return {name: self.slots[name].take(name, tensor, device) for name, tensor in given.items()}
 
-    def _launch(self, tensors: dict[str, Tensor], **numbers: float) -> None:
+    def _launch(self, tensors: dict[str, Tensor], **numbers: object) -> None:
         first = next(iter(tensors.values()))
         views = {name: _CTensor(t.data_ptr(), tuple(t.shape), t.stride()) for name, t in tensors.items()}
         args = self.struct(**views, **{"alpha": 1, **numbers}, device=first.get_device())
@@ -111,11 +122,13 @@ class _Operation:
         stream = torch.cuda.current_stream(first.device).cuda_stream if first.is_cuda else None
         self._call("run", ctypes.byref(args), ctypes.c_void_p(stream))
 
-    def _into_new(self, t: dict[str, Tensor], shape: Sequence[int], **numbers: float) -> Tensor:
+    def _into_new(self, t: dict[str, Tensor], shape: Sequence[int], **numbers: object) -> Tensor:
         """Rows that are in no group are zero."""
         if numbers.get("beta") and "c" not in t:
             raise ValueError(f"beta is {numbers['beta']}: it must be 0, as C is left out")
         d = (t["a"].new_zeros if "index" in t else t["a"].new_empty)(shape, dtype=self.slots["d"].dtype)
+        if d.dim() == 4:
+            d = torch.empty_like(d, memory_format=torch.channels_last)
         self._launch(t | {"d": d}, **numbers)
         return d
 
@@ -147,6 +160,37 @@ class _Operation:
         t = self._take(A, B)
         squares = t["b"].new_empty((self.splits,) * (self.splits > 1) + (len(A),))
         return self._into_new(t | {"squares": squares}, (*squares.shape, len(B))), squares
+
+    def conv2d(
+        self, A: Tensor, B: Tensor, C: Tensor | None = None, stride: Pair = (1, 1), padding: Pair = (1, 1),
+        dilation: Pair = (1, 1), alpha: float = 1.0, beta: float = 0.0, split_k_mode: str = "serial",
+        split_k_slices: int = 1, *, bias: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        t = self._take(A, B)
+        axes = zip(t["a"].shape[2:], t["b"].shape[2:], stride, padding, dilation, strict=True)
+        sizes = [
+            max(0, (size + 2 * pad - (taps - 1) * gap - 1) // max(1, step) + 1) for size, taps, step, pad, gap in axes
+        ]
+        rest = C, stride, padding, dilation, alpha, beta, split_k_mode, split_k_slices
+        return self.conv2d_gradient((len(t["a"]), len(t["b"]), *sizes), t["a"], t["b"], *rest, bias=bias)
+
+    def conv2d_gradient(
+        self, result_size: Sequence[int], A: Tensor, B: Tensor, C: Tensor | None = None, stride: Pair = (1, 1),
+        padding: Pair = (1, 1), dilation: Pair = (1, 1), alpha: float = 1.0, beta: float = 0.0,
+        split_k_mode: str = "serial", split_k_slices: int = 1, *, bias: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """With one slice, the planner splits K if that is faster."""
+        if split_k_mode not in ("serial", "parallel") or split_k_slices < 1:
+            raise ValueError(
+                f"split_k_mode is {split_k_mode!r} and split_k_slices {split_k_slices}: they must be 'serial' or 'parallel', and positive"
+            )
+        if [len(x) for x in (result_size, stride, padding, dilation)] != [4, 2, 2, 2]:
+            raise ValueError("result_size must have four sizes, and stride, padding and dilation two each")
+        mode, slices = (1 + (split_k_mode == "parallel"), split_k_slices) if split_k_slices > 1 else (0, 0)
+        return self._into_new(
+            self._take(A, B, c=C, bias=bias), result_size, stride=tuple(stride), padding=tuple(padding),
+            dilation=tuple(dilation), alpha=alpha, beta=beta, split_k_mode=mode, split_k_slices=slices,
+        )  # fmt: skip
 
     def grouped_gemm(
         self, A: Sequence[Tensor], B: Sequence[Tensor], C: Sequence[Tensor] | None = None, alpha: float = 1.0,

@@ -100,6 +100,9 @@ enum {
     WM_CONSTANT_WEIGHTS = 1 << 1,
     /* A row's bits do not depend on M, its position, the other rows, the layout or the SM budget. */
     WM_BATCH_INVARIANT = 1 << 2,
+    /* The caller's word that FP32 block scales are powers of two, which SM100's own kernels need. Those turn any other
+     * scale into NaN, and report it as WM_BAD_SCALE. They take a scale of zero as 2^-127. */
+    WM_SCALES_ARE_POWERS_OF_TWO = 1 << 3,
 };
 
 /* Wherever options are taken, NULL means all zero. */
@@ -325,6 +328,53 @@ typedef struct {
 
 WM_API wm_status wm_prenorm_gemm(const wm_prenorm_gemm_args *args, const wm_options *options, void *stream);
 
+/* ---- Convolution ---- */
+
+enum {
+    WM_FPROP = 1, /* y from x and w */
+    WM_DGRAD = 2, /* the gradient of x, from w and the gradient of y */
+    WM_WGRAD = 3, /* the gradient of w, from x and the gradient of y */
+};
+
+/* How the sums are cut into slices. Each gives repeatable bits. */
+enum {
+    WM_SERIAL = 1,   /* one kernel adds them in order, with no workspace. It has up to 8 on Hopper, and elsewhere 1. */
+    WM_PARALLEL = 2, /* they go to the workspace, and a second kernel adds them */
+};
+
+/* y[n, k, p, q] = sum over c, r and s of w[k, c, r, s] * x[n, c, p * stride[0] - padding[0] + r * dilation[0],
+ *                                                                q * stride[1] - padding[1] + s * dilation[1]]
+ *
+ * with zeros outside x. The pass names the tensor that is written: activation(alpha * sum + bias + beta * c), in the
+ * types of wm_gemm other than FP8. Any strides are right. Full speed needs stride 1 along the channels, their number
+ * and all addresses and other strides in multiples of 16 bytes; or x to have at most 8 channels, in any strides.
+ *
+ * No stride, dilation or padded height or width may pass 2^29. The pixels of all images count as one dimension, and
+ * so do R * S * C and R * S * K. */
+typedef struct {
+    uint32_t struct_size;
+    int32_t pass;   /* WM_FPROP, ... */
+    wm_tensor x;    /* [N, C, H, W] */
+    wm_tensor w;    /* [K, C, R, S] */
+    wm_tensor y;    /* [N, K, P, Q], with P = (H + 2 * padding[0] - (R - 1) * dilation[0] - 1) / stride[0] + 1 */
+    wm_tensor c;    /* optional; broadcasts to the result's shape; may be the same view; not read if beta is 0 */
+    wm_tensor bias; /* optional; along the result's second dimension */
+    int64_t stride[2], padding[2], dilation[2];
+    const double *alpha, *beta; /* these four as in wm_gemm_args */
+    double slope;
+    int32_t activation;
+    int32_t split_k_mode;   /* WM_SERIAL, WM_PARALLEL, or 0 for the planner's choice; the CPU ignores it */
+    int64_t split_k_slices; /* the most slices, or 0 for the planner's choice */
+    void *workspace;        /* optional, as in wm_gemm_args. wgrad is often many times slower without one. */
+    int64_t workspace_bytes;
+    uint64_t flags; /* WM_TF32 */
+} wm_conv2d_args;
+
+WM_API wm_status wm_conv2d(const wm_conv2d_args *args, const wm_options *options, void *stream);
+
+/* As wm_gemm_workspace. With a number of parallel slices, it is about that many FP32 results. */
+WM_API wm_status wm_conv2d_workspace(const wm_conv2d_args *args, const wm_options *options, int64_t *bytes);
+
 /* ---- Quantisers and scale layouts ---- */
 
 enum { WM_POWER_OF_TWO_SCALES = 1 << 0 };
@@ -335,11 +385,13 @@ enum { WM_POWER_OF_TWO_SCALES = 1 << 0 };
 typedef struct {
     uint32_t struct_size;
     uint32_t flags;
-    wm_tensor x;     /* [(G,) R, C], WM_BF16, WM_FP16 or WM_FP32 */
+    wm_tensor x;     /* [(G,) R, C], WM_BF16, WM_FP16 or WM_FP32; or FP8, with x_scale */
     wm_tensor data;  /* x's shape, WM_E4M3 or WM_E5M2 */
     wm_tensor scale; /* [(G,) ceil(R / block_rows), ceil(C / block_cols)], WM_FP32 */
     /* Any positive sizes. 1 x 128, 128 x 128 and 128 x 1 (per channel) have kernels that read x once. */
     int64_t block_rows, block_cols;
+    /* To requantise FP8, as for WM_POWER_OF_TWO_SCALES: x's own scales, in scale's shape, WM_FP32. */
+    wm_tensor x_scale;
 } wm_quantize_args;
 
 WM_API wm_status wm_quantize(const wm_quantize_args *args, const wm_options *options, void *stream);
@@ -381,6 +433,8 @@ WM_API wm_status wm_grouped_gemm_plans(const wm_grouped_gemm_args *args, const w
                                        wm_plan_info *plans, size_t capacity, size_t *count);
 WM_API wm_status wm_prenorm_gemm_plans(const wm_prenorm_gemm_args *args, const wm_options *options, const char *arch,
                                        wm_plan_info *plans, size_t capacity, size_t *count);
+WM_API wm_status wm_conv2d_plans(const wm_conv2d_args *args, const wm_options *options, const char *arch,
+                                 wm_plan_info *plans, size_t capacity, size_t *count);
 
 typedef struct {
     uint32_t struct_size;
@@ -401,6 +455,8 @@ WM_API wm_status wm_grouped_gemm_compile(const wm_grouped_gemm_args *args, const
                                          wm_kernel_info *info);
 WM_API wm_status wm_prenorm_gemm_compile(const wm_prenorm_gemm_args *args, const wm_options *options, const char *arch,
                                          wm_kernel_info *info);
+WM_API wm_status wm_conv2d_compile(const wm_conv2d_args *args, const wm_options *options, const char *arch,
+                                   wm_kernel_info *info);
 
 /* ---- Having kernels ready ---- */
 

@@ -1,5 +1,6 @@
 """Runs the command line and the C test tools."""
 
+import hashlib
 import os
 import subprocess
 import sys
@@ -7,6 +8,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = Path(os.environ.get("WARPMILL_BUILD", ROOT / "build"))
+
+# The digest is there because the kernel cache sees only the options. The path is from ROOT.
+_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(ROOT.glob("tests/emulation/*.h")))).hexdigest()
+EMULATION = f"-Itests/emulation --pre-include=tests/emulation/tcgen05.h -DEMULATION_{_DIGEST[:16]} -DWM_BOUNDED_WAITS"
 
 
 def run(*command, status=0, **environment):

@@ -7,6 +7,7 @@ import re
 import sys
 from pathlib import Path
 
+import conv_oracle
 import nvidia
 import pytest
 import torch
@@ -28,6 +29,12 @@ KINDS = {
     "fp8_ids": f"fp8-contiguous --groups {GROUPS}",
     "fp8_offsets": f"fp8-offsets --groups {GROUPS} --b-scale-rows 1",
     "fp8_counts": f"fp8-masked --groups {GROUPS} --expected-m 20",
+}
+IMAGES = "--batch 2 --channels 64 --size 12,10 --k 72 --filter 3 --a-type fp16"
+CONVOLUTIONS = {
+    "fprop": f"conv2d-fprop {IMAGES} --activation relu",
+    "dgrad": f"conv2d-dgrad {IMAGES} --stride 2 --padding 1",
+    "wgrad": f"conv2d-wgrad {IMAGES}",
 }
 
 
@@ -52,7 +59,8 @@ def emitted(tmp_path_factory):
     @functools.cache
     def module_of(kind):
         folder = tmp_path_factory.mktemp("emitted") / "a folder" / kind
-        warpmill.emit(KINDS[kind], m=M, n=N, k=K, arch="sm_90a", name=kind, out=folder, torch=True)
+        sizes = {"m": M, "n": N, "k": K} if kind in KINDS else {}
+        warpmill.emit((KINDS | CONVOLUTIONS)[kind], **sizes, arch="sm_90a", name=kind, out=folder, torch=True)
         build(folder)
         spec = importlib.util.spec_from_file_location(kind, folder / f"{kind}.py")
         sys.modules[kind] = module = importlib.util.module_from_spec(spec)
@@ -150,12 +158,48 @@ def test_results_on_tensor_cores_at_the_emitted_size_and_others(emitted, plans_r
     assert all("stream=1" in plan for plan in plans) == (kind == "streamed")
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", CONVOLUTIONS)
+@pytest.mark.parametrize(("mode", "slices"), [("serial", 1), ("serial", 3), ("parallel", 7)])
+def test_convolutions_take_cutlasss_arguments(emitted, plans_run, device, kind, mode, slices):
+    module = emitted(kind)
+    plans, activation = plans_run(module), "relu" if kind == "fprop" else None
+    for stride, padding, dilation, alpha, beta in ((1, 1), (1, 1), (1, 1), 1, 0), ((2, 1), (3, 0), (1, 2), 0.5, 2):
+        case = conv_oracle.Case(
+            (7, 128, 15, 17),
+            (128, 3, 3),
+            stride,
+            padding,
+            dilation,
+            form="nchw",
+            alpha=alpha,
+            beta=beta,
+            c="own",
+            activation=activation,
+        )
+        problem = conv_oracle.Problem(case, kind, device, True)
+        first, second, *rest = problem.operands
+        operands = (
+            (first, second)
+            if kind == "fprop"
+            else (first, *rest, second)
+            if kind == "dgrad"
+            else (second, *rest, first)
+        )
+        c = problem.c.to(device, memory_format=torch.channels_last)
+        result = module.run(*operands, c, stride, padding, dilation, alpha, beta, mode, slices)
+        assert torch.equal(result, problem.run())
+        assert result.is_contiguous(memory_format=torch.channels_last)
+    assert all(plan.startswith("broad") for plan in plans)
+    assert slices == 1 or all(("split=3" if mode == "serial" else "stream=2") in plan for plan in plans)
+
+
+@pytest.mark.parametrize("kind", KINDS | CONVOLUTIONS)
 def test_the_example(emitted, device, kind):
     folder = Path(emitted(kind).__file__).parent
     text = run(folder / "build" / f"{kind}_example", **{"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
     ones = K + (kind in ("plain", "fp8_dense")) if kind != "prenorm" else K // 2
-    dtype = {"plain": FP16, "batched": FP32, "prenorm": FP32}.get(kind, BF16)
+    ones = {"fprop": 9 * 64, "dgrad": 72, "wgrad": 2 * 10 * 8}.get(kind, ones)
+    dtype = FP16 if kind in CONVOLUTIONS else {"plain": FP16, "batched": FP32, "prenorm": FP32}.get(kind, BF16)
     expected = bits(torch.tensor([float(ones)]).to(dtype)).item()
     assert text == f"On the {'host' if device == 'cpu' else 'GPU'}, the first result has the bits {expected:#x}\n"
 

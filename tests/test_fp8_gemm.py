@@ -16,7 +16,7 @@ def test_every_candidate_plan(device, name):
         if device == "cuda":
             plans = problem.plans()
             assert "general" in plans
-            assert len(plans) > 1 or torch.cuda.get_device_capability() != (9, 0)
+            assert len(plans) > 1
             for plan in plans:
                 problem.run(plan=plan)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from cases import random_budget
 from gemm_oracle import ACTIVATIONS, FP64, INT8, INT32, K_LAYOUTS, ROW_LAYOUTS, Case, Problem, nearest_tf32
-from oracle import BF16, E4M3, FP16, FP32, bits, relaid, same_bits
+from oracle import BF16, E4M3, E5M2, FP16, FP32, bits, relaid, same_bits
 
 import warpmill
 
@@ -62,6 +62,20 @@ def test_a_forced_schedule_is_the_one_planned(schedule):
         assert plan.blocks <= 100
     assert plans[0].name.startswith("broad")
     assert (plans[0].workspace_bytes > 0) == ("stream=0" not in plans[0].name)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+def test_every_fp8_value(device, dtype):
+    """Cards with no FP8 instruction widen them by hand, subnormals and NaN included."""
+    values = torch.arange(256, dtype=torch.uint8).view(dtype).to(device)
+    all_values, ones = (torch.zeros(256, 128, device=device).to(dtype) for _ in range(2))
+    all_values[:, 5], ones[:, 5] = values, 1
+    expected = values.float()[:, None].expand(-1, 256)
+    for result in (
+        warpmill.gemm(all_values, ones.T, out_dtype=FP32),
+        warpmill.gemm(ones, all_values.T, out_dtype=FP32).T,
+    ):
+        torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_batch_dimensions_broadcast(device):

@@ -4,19 +4,22 @@ The covering set has every tile in its plain, paired and split forms, and each o
 registers that the planner allows it. WARPMILL_TEST_ALL_KERNELS=1 compiles every candidate of every case instead.
 """
 
+import dataclasses
 import os
 import re
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import cases
+import conv_cases
+import conv_oracle
 import gemm_cases
 import gemm_oracle
 import pytest
 import test_prenorm
 import torch
 from oracle import BF16, Case, Problem
-from programs import BUILD, run
+from programs import BUILD, EMULATION, ROOT, run
 
 import warpmill
 
@@ -32,11 +35,11 @@ def gemm_problem(case):
     return gemm_oracle.Problem(case, "cpu", True)
 
 
-def assert_clean(jobs):
+def assert_clean(jobs, arch="sm_90a"):
     """Each job is a problem and a plan."""
     assert jobs
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        logs = list(pool.map(lambda job: job[0].compile(job[1]).log, jobs))
+        logs = list(pool.map(lambda job: job[0].compile(job[1], arch).log, jobs))
     assert not {plan: faults(log) for (_, plan), log in zip(jobs, logs, strict=True) if faults(log)}
 
 
@@ -99,11 +102,50 @@ def test_quantising_inside(layout):
     assert_clean(distinct([problem], lambda form: form))
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120"])
-def test_portable_kernels(arch):
-    assert not faults(Problem(Case("dense", (1,), 8, 128), "cpu", True).compile("general", arch).log)
-    assert not faults(test_prenorm.Prenorm("cpu", True, 13, 24, 512).compile(None, arch).log)
-    assert not faults(gemm_problem(gemm_cases.ALL["expand"]).compile("expand:16x256", arch).log)
+@pytest.mark.parametrize("which", conv_oracle.PASSES)
+def test_convolutions(which):
+    wide, formula, odd, stem = (
+        conv_oracle.Problem(conv_cases.ALL[name], which, "cpu", True)
+        for name in ("wide", "formula", "channels_45", "stem")
+    )
+    jobs = [
+        (wide, "broad:128x256,pair=2"),
+        (wide, "broad:192x192,split=2"),
+        (formula, "broad:128x128"),
+        (odd, "portable:128x128"),
+    ]
+    assert_clean([*jobs, (stem, next(plan for plan in stem.plans() if plan.startswith("stem")))])
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100a", "sm_120"])
+def test_the_kernels_of_every_other_card(arch):
+    stems = [conv_oracle.Problem(conv_cases.ALL["stem_uneven"], which, "cpu", True) for which in conv_oracle.PASSES]
+    fp8 = Problem(cases.ALL["counts"], "cpu", True)
+    jobs = [(fp8, "general"), (fp8, "portable:128x128"), (test_prenorm.Prenorm("cpu", True, 13, 24, 512), None)]
+    jobs += [
+        (gemm_problem(gemm_cases.ALL[name]), plan)
+        for name, plan in [("expand", "expand:16x256"), ("tn", "portable:128x128"), ("tf32", "portable:128x128")]
+    ]
+    assert_clean([*jobs, (stems[1], "portable:128x128"), *((stem, "stem,warps=4") for stem in stems)], arch)
+
+
+def test_sm100s_own_kernels(monkeypatch):
+    def packed(name, **changes):
+        return Problem(dataclasses.replace(cases.ALL[name], packed="ab", **changes), "cpu", True)
+
+    unpacked = Problem(cases.ALL["offsets"], "cpu", True)
+    unpacked.arguments["power_of_two_scales"] = True
+    jobs = [(packed("dense_200x400x2304"), f"tmem:128x{width},pair={width // 16 % 3}") for width in (16, 96, 240, 256)]
+    jobs += [
+        (packed("ids", b_form="column_major"), "tmem:128x192"),
+        (packed("counts_c_per_row"), "tmem:128x128"),
+        (unpacked, "tmem:128x256"),
+    ]
+    jobs += [(test_prenorm.Prenorm("cpu", True, 300, 24, 512), "tmem:128x32")]
+    assert_clean(jobs, "sm_100a")
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("WARPMILL_NVRTC_OPTIONS", EMULATION)
+    assert all(problem.compile(plan, "sm_90a:sm_100a").cubin_bytes for problem, plan in jobs[-2:])
 
 
 def test_helper_kernels():

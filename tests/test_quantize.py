@@ -51,6 +51,18 @@ def test_quantize(device, block, x_type, dtype):
             assert_matches(out, expected)
 
 
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+def test_requantising_to_powers_of_two(device, block):
+    x = torch.randn(2, 130, 300, generator=torch.Generator().manual_seed(0))
+    data, scale = reference(x, block, E4M3, False)
+    values = data.float() * scale.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., :130, :300]
+    assert_matches(
+        warpmill.requantize((data.to(device), scale.to(device)), block), reference(values, block, E4M3, True)
+    )
+    with pytest.raises(ValueError, match="x_scale has shape"):
+        warpmill.requantize((data.to(device), scale.to(device)[:1]), block)
+
+
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
 @pytest.mark.parametrize("x_type", [BF16, FP16], ids=str)
 def test_every_16_bit_value_is_rounded_to_nearest_even(device, x_type, dtype):

@@ -32,7 +32,7 @@ static void write_name(const recipe *r, wm_text *text) { wm_append(text, "%s", r
 static void write_arch(const recipe *r, wm_text *text) { wm_append(text, "%s", r->arch); }
 
 static const char *operation_of(const recipe *r) {
-    static const char *const NAMES[] = {"fp8_gemm", "gemm", "grouped_gemm", "prenorm_gemm"};
+    static const char *const NAMES[] = {"fp8_gemm", "gemm", "grouped_gemm", "prenorm_gemm", "conv2d"};
     return NAMES[r->shape->kind];
 }
 
@@ -45,15 +45,26 @@ static void write_fields(const recipe *r, wm_text *text) {
             continue;
         wm_append(text, "    %s_tensor %s; /* %s [", r->name, TENSOR_NAMES[i], TYPES[t->type].name);
         write_sizes(t, ", ", text);
-        wm_append(text, "]%s%s", is_column_major(t) ? ", column-major" : "",
-                  i == STATUS                        ? "; optional"
-                  : i == C && r->shape->kind == GEMM ? "; only if beta is not 0"
-                                                     : "");
+        wm_append(text, "]%s%s",
+                  is_column_major(t) ? ", column-major"
+                  : t->rank == 4     ? ", channels-last"
+                                     : "",
+                  i == STATUS             ? "; optional"
+                  : i == C && has_beta(r) ? "; only if beta is not 0"
+                                          : "");
         for (int j = A; i == TABLE && j <= D; j += 2)
             wm_append(text, "; each %s %s%s", TENSOR_NAMES[j], TYPES[r->tensors.at[j].type].name,
                       is_column_major(&r->tensors.at[j]) ? ", column-major" : "");
+        const wm_conv_slots slots = wm_conv_slots_of(r->shape->conv.pass);
+        if (r->shape->kind == CONV2D && i <= D)
+            wm_append(text, "; it is %s", i == slots.x ? "x" : i == slots.w ? "w" : "y");
         wm_append(text, " */\n");
     }
+    if (r->shape->kind == CONV2D)
+        wm_append(text,
+                  "    int64_t stride[2], padding[2], dilation[2];\n"
+                  "    int64_t split_k_mode;   /* 1 for serial, 2 for parallel, or 0 for the planner's choice */\n"
+                  "    int64_t split_k_slices; /* the most, or 0 for the planner's choice */\n");
 }
 
 static void write_tensors(const recipe *r, wm_text *text) {
@@ -66,6 +77,24 @@ static void write_tensors(const recipe *r, wm_text *text) {
             wm_append(text, "%c", toupper((unsigned char)*c));
         wm_append(text, "] = {x->%s.data, x->%s.shape, x->%s.strides},\n", name, name, name);
     }
+    if (r->shape->kind == CONV2D)
+        wm_append(text,
+                  "        .stride = x->stride,\n        .padding = x->padding,\n        .dilation = x->dilation,\n"
+                  "        .split_k_mode = x->split_k_mode,\n        .split_k_slices = x->split_k_slices,\n");
+}
+
+static void write_defaults(const recipe *r, wm_text *text) {
+    const wm_conv_shape *c = &r->shape->conv;
+    const struct {
+        const char *name;
+        const int64_t *values;
+    } pairs[] = {{"stride", c->stride}, {"padding", c->padding}, {"dilation", c->dilation}};
+    for (size_t i = 0; c->pass && i < WM_COUNT(pairs); i++)
+        wm_append(text, "        .%s = {%" PRId64 ", %" PRId64 "},\n", pairs[i].name, pairs[i].values[0],
+                  pairs[i].values[1]);
+    if (c->pass)
+        wm_append(text, "        .split_k_mode = %d,\n        .split_k_slices = %" PRId64 ",\n", c->split_k_mode,
+                  c->split_k_slices);
 }
 
 static void write_embeds(const recipe *r, wm_text *text) {
@@ -114,7 +143,7 @@ static void write_shape(const recipe *r, wm_text *text) {
         FIELD(kind), FIELD(layout), FIELD(ms[0]), FIELD(n), FIELD(k), FIELD(groups), FIELD(expected_m),
         FIELD(b_scale_rows), FIELD(a_type), FIELD(b_type), FIELD(d_type), FIELD(index_type), FIELD(order),
         FIELD(activation), FIELD(schedule), FIELD(has_bias), FIELD(accumulates), FIELD(options.struct_size),
-        FIELD(options.flags), FIELD(options.sm_budget)};
+        FIELD(options.flags), FIELD(options.sm_budget), FIELD(conv.pass)};
 #undef FIELD
     // clang-format on
     for (size_t i = 0; i < WM_COUNT(fields); i++)
@@ -156,7 +185,7 @@ static void write_example(const recipe *r, wm_text *text) {
     const int64_t index = s->layout == WM_CONTIGUOUS ? 0 : s->layout == WM_K_OFFSETS ? s->k : s->ms[0];
     for (int i = 0; i < STATUS; i++) {
         const wm_tensor *t = &r->tensors.at[i];
-        if (!has_field(r, i) || (i == C && s->kind == GEMM))
+        if (!has_field(r, i) || (i == C && has_beta(r)))
             continue;
         wm_append(text, "    args.%s = (%s_tensor){.data = ", TENSOR_NAMES[i], r->name);
         write_filled(t, i == INDEX ? (uint64_t)index : i == D || i == SQUARES ? 0 : TYPES[t->type].one, text);
@@ -178,10 +207,11 @@ void fill_template(const char *template, const recipe *r, const char *support, w
         const char *blank;
         void (*write)(const recipe *, wm_text *);
     } BLANKS[] = {
-        {"@NAME@", write_name},       {"@ARCH@", write_arch},       {"@ARGS@", write_args},
-        {"@FIELDS@", write_fields},   {"@TENSORS@", write_tensors}, {"@EMBEDS@", write_embeds},
-        {"@KERNELS@", write_kernels}, {"@PLANS@", write_plans},     {"@KERNEL_NAMES@", write_kernel_names},
-        {"@SHAPE@", write_shape},     {"@EXAMPLE@", write_example}, {"@RESULT@", write_result},
+        {"@NAME@", write_name},         {"@ARCH@", write_arch},       {"@ARGS@", write_args},
+        {"@FIELDS@", write_fields},     {"@TENSORS@", write_tensors}, {"@EMBEDS@", write_embeds},
+        {"@KERNELS@", write_kernels},   {"@PLANS@", write_plans},     {"@KERNEL_NAMES@", write_kernel_names},
+        {"@SHAPE@", write_shape},       {"@EXAMPLE@", write_example}, {"@RESULT@", write_result},
+        {"@DEFAULTS@", write_defaults},
     };
     for (const char *at = template; *at;) {
         size_t i = 0;
@@ -212,5 +242,7 @@ void write_torch_ending(const recipe *r, wm_text *text) {
     }
     wm_append(text, "}\nrun = _Operation(\"%s\", _FIELDS, _SLOTS, splits=%" PRId64 ", uses_tensor_cores=%s).%s\n",
               r->name, s->kind == PRENORM_GEMM ? s->groups : 1, r->plans[0].kernel == KERNEL_GENERAL ? "False" : "True",
-              s->kind == GEMM && s->layout != WM_DENSE ? "segment_gemm" : operation_of(r));
+              s->kind == CONV2D                          ? (s->conv.pass == WM_FPROP ? "conv2d" : "conv2d_gradient")
+              : s->kind == GEMM && s->layout != WM_DENSE ? "segment_gemm"
+                                                         : operation_of(r));
 }

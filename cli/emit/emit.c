@@ -14,7 +14,7 @@ extern const int wm_support_file_count;
 extern const char *const wm_support_file_names[];
 extern const char *const wm_support_file_texts[];
 
-enum { MOST_FILES = MOST_EMITTED + 256 };
+enum { MOST_FILES = WM_MOST_EMITTED + 256 };
 
 typedef struct {
     recipe recipe;

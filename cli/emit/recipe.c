@@ -31,8 +31,8 @@ static wm_status add_once(void *items, size_t *count, const void *item, size_t s
     for (size_t i = 0; i < *count; i++)
         if (!memcmp((char *)items + i * size, item, size))
             return WM_OK;
-    if (*count == MOST_EMITTED)
-        return WM_INVALID("--m needs more than %d kernels: give fewer sizes", MOST_EMITTED);
+    if (*count == WM_MOST_EMITTED)
+        return WM_INVALID("the sizes need more than %d kernels: give fewer", WM_MOST_EMITTED);
     memcpy((char *)items + (*count)++ * size, item, size);
     return WM_OK;
 }
@@ -55,7 +55,7 @@ static wm_status add_call(const wm_target *target, const wm_shape *shape, int64_
     wm_plan plan;
     WM_TRY(wm_lower_for_gpu(shape, m, &call));
     if (wm_is_empty(&call.problem))
-        return WM_INVALID("%s is 0: an empty problem has no kernel to emit", shape->n ? "--m" : "--n");
+        return WM_INVALID("%s is 0: an empty problem has no kernel to emit", empty_flag(shape));
     if (shape->options.plan)
         WM_TRY(wm_plan_config(&call.problem, &target->device, &call.forced, &plan));
     else
@@ -67,14 +67,16 @@ static wm_status add_call(const wm_target *target, const wm_shape *shape, int64_
     return config.stream > STREAM_NONE ? add_once(r->kernels, &r->kernel_count, &adder, sizeof adder) : WM_OK;
 }
 
-static wm_status choose_target(const request *r, wm_target *target) {
-    const char *arch = choose_arch(r);
-    wm_gpu *gpu;
-    *target = (wm_target){.tuning = {0}};
-    if (arch)
-        return wm_device_preset(arch, &target->device);
-    WM_TRY(wm_gpu_get(0, &gpu));
-    *target = *wm_gpu_target(gpu);
+/* A convolution's callers also say later how to split K. */
+static wm_status add_calls(const wm_target *target, wm_shape shape, int64_t m, recipe *r) {
+    const bool may_split = shape.kind == CONV2D && !shape.options.plan && !(shape.options.flags & WM_BATCH_INVARIANT);
+    const int64_t slices = shape.conv.split_k_slices > 1 ? shape.conv.split_k_slices : 4;
+    WM_TRY(add_call(target, &shape, m, r));
+    for (int32_t mode = 0; may_split && mode <= WM_PARALLEL; mode++) {
+        shape.conv.split_k_mode = mode;
+        shape.conv.split_k_slices = mode ? slices : 1;
+        WM_TRY(add_call(target, &shape, m, r));
+    }
     return WM_OK;
 }
 
@@ -82,17 +84,17 @@ wm_status make_recipe(const request *r, recipe *out) {
     wm_target target;
     wm_shape shape = r->shape;
     WM_TRY(check_name(r->name));
-    WM_TRY(choose_target(r, &target));
+    WM_TRY(wm_find_target(choose_arch(r), 0, &target));
     *out = (recipe){.request = r, .shape = &r->shape, .name = r->name};
     snprintf(out->arch, sizeof out->arch, "sm_%d%s", target.device.arch, wm_arch_suffix(target.device.arch));
 
-    /* Whether sums are scaled, and whether c is read, are compiled in. Callers give alpha and beta only later. */
-    const bool has_formula = shape.kind == GEMM || shape.kind == GROUPED_GEMM;
-    for (int form = 0; form < (has_formula ? 4 : 1); form++) {
-        shape.has_alpha = form & 1;
-        shape.accumulates = has_formula ? form & 2 : shape.accumulates;
+    /* Callers give alpha and beta only later. So sums are always scaled, and kernels that read c have twins that do
+     * not. */
+    shape.has_alpha = shape.kind != FP8_GEMM && shape.kind != PRENORM_GEMM;
+    for (int form = 0; form <= shape.has_alpha; form++) {
+        shape.accumulates = shape.has_alpha ? form : shape.accumulates;
         for (size_t i = 0; i < shape.m_count; i++)
-            WM_TRY(add_call(&target, &shape, shape.ms[i], out));
+            WM_TRY(add_calls(&target, shape, shape.ms[i], out));
     }
     out->tensors = wm_describe_operands(&shape, shape.ms[0], WM_CUDA, 0);
     if (shape.layout != WM_DENSE)

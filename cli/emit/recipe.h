@@ -5,16 +5,14 @@
 #include "request.h"
 #include "shapes/describe.h"
 
-enum { MOST_EMITTED = 256 };
-
 typedef struct {
     const request *request;
     const wm_shape *shape;
     const char *name;
     char arch[16];
     wm_operands tensors; /* for the first M, with every optional one */
-    wm_config plans[MOST_EMITTED];
-    wm_spec kernels[MOST_EMITTED];
+    wm_config plans[WM_MOST_EMITTED];
+    wm_spec kernels[WM_MOST_EMITTED];
     size_t plan_count, kernel_count;
 } recipe;
 
@@ -26,4 +24,7 @@ void name_kernel(const recipe *r, size_t number, wm_text *text);
 /* Whether the emitted struct has a field for the tensor. */
 bool has_field(const recipe *r, int tensor);
 
-static inline bool is_column_major(const wm_tensor *t) { return t->strides[t->rank - 1] != 1; }
+static inline bool is_column_major(const wm_tensor *t) { return t->rank < 4 && t->strides[t->rank - 1] != 1; }
+
+/* Whether c is only read if beta is not 0. */
+static inline bool has_beta(const recipe *r) { return r->shape->kind == GEMM || r->shape->kind == CONV2D; }

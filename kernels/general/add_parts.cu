@@ -9,7 +9,7 @@
 
 enum { RUN = ADD_PARTS_RUN, PARTS_AT_ONCE = SPEC.depth };
 
-WM_INLINE void add_fp32(const wm_gemm_params *p, run_place at, i64 offset, i32 pitch, i32 parts) {
+WM_INLINE void add_fp32(const wm_gemm_params *p, wm_place at, i64 offset, i32 pitch, i32 parts) {
     float v[RUN] = {};
     WM_ROLLED
     for (i32 first = 0; first < parts; first += PARTS_AT_ONCE) {
@@ -34,7 +34,7 @@ WM_INLINE void add_fp32(const wm_gemm_params *p, run_place at, i64 offset, i32 p
     write_run(&p->d, at, v, RUN);
 }
 
-WM_INLINE void add_fp64(const wm_gemm_params *p, run_place at, i64 offset, i32 pitch, i32 parts) {
+WM_INLINE void add_fp64(const wm_gemm_params *p, wm_place at, i64 offset, i32 pitch, i32 parts) {
     WM_ROLLED
     for (i32 i = 0; i < wm_min(RUN, at.valid); i++) {
         double sum = 0;
@@ -59,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(ADD_PARTS_THREADS)
         wm_tile tile = wm_dense_tile(&p.schedule, t, p.schedule.whole_tiles + number);
         tile.slot = wm_stream_slot(first, number);
         wm_take_member(t, (i32)(job / blocks_each % members), &tile);
-        const run_place at = run_in_tile(&p, tile, row, col);
+        const wm_place at = run_in_tile(&p, tile, row, col);
         const i64 offset = wm_workspace_offset(t, tile.slot, row, col);
         wait_for_previous_kernel();
         let_next_kernel_start();

@@ -11,6 +11,7 @@ typedef struct {
     real a[DEPTH][GENERAL_TILE + 1], b[DEPTH][GENERAL_TILE + 1]; /* padded against bank conflicts */
     float a_scale[GENERAL_TILE], b_scale[GENERAL_TILE];
     wm_gemm_params p; /* as they are for this tile */
+    wm_window window;
 } operands;
 
 WM_INLINE void load_scales(wm_tile tile, i32 k, operands *in) {
@@ -23,10 +24,14 @@ WM_INLINE void load_scales(wm_tile tile, i32 k, operands *in) {
 
 WM_INLINE real value_of(const operands *in, bool of_a, wm_tile tile, i32 i, i32 k) {
     const wm_gemm_params *p = &in->p;
+    const wm_view *view = of_a ? &p->a : &p->b;
+    const i32 row = (of_a ? tile.row : tile.col) + i, pass = p->conv.shape.pass;
+    if (pass)
+        return (real)wm_gathered(p, of_a, wm_row_spot(&p->conv, pass, &in->window, view, of_a, row),
+                                 wm_depth_spot(&p->conv, pass, &in->window, view, of_a, k));
     if (sizeof(real) == 8)
-        return (real)wm_get_wide(of_a ? &p->a : &p->b, tile.group, (of_a ? tile.row : tile.col) + i, k);
-    return of_a ? wm_a_value(p, tile.group, tile.row + i, k, in->a_scale[i])
-                : wm_get(&p->b, tile.group, tile.col + i, k);
+        return (real)wm_get_wide(view, tile.group, row, k);
+    return of_a ? wm_a_value(p, tile.group, row, k, in->a_scale[i]) : wm_get(view, tile.group, row, k);
 }
 
 WM_INLINE void load_operand(bool of_a, wm_tile tile, i32 first_k, operands *in) {
@@ -96,6 +101,9 @@ extern "C" __global__ void __launch_bounds__(PLAIN_THREADS, 2)
         __syncthreads(); /* The last tile's parameters have been used. */
         if (threadIdx.x == 0)
             in.p = wm_params_of_tile(&p, tiling.layout, tile);
+        if (threadIdx.x == 32 && p.conv.shape.pass)
+            in.window = wm_window_of(&p.conv, p.conv.shape.pass, tile.group);
+        wm_fit_to_phase(&p.conv, p.conv.shape.pass, &tile);
         __syncthreads();
         compute_tile(tile, &in);
     }

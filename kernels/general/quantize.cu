@@ -123,15 +123,16 @@ WM_INLINE void quantize_in_registers(const wm_quantize_params *p, wm_patch patch
 
 WM_INLINE void quantize_any_block(const wm_quantize_params *p, wm_patch patch) {
     const i64 count = (i64)patch.rows * patch.cols;
+    const float given = wm_given_scale(p, patch);
     float peak = 0;
     for (i64 i = threadIdx.x; i < count; i += PLAIN_THREADS)
-        peak = fmaxf(peak, fabsf(wm_get(&p->x, patch.group, patch.row + (i32)(i / patch.cols),
-                                        patch.col + (i32)(i % patch.cols))));
+        peak = fmaxf(peak, fabsf(given * wm_get(&p->x, patch.group, patch.row + (i32)(i / patch.cols),
+                                                patch.col + (i32)(i % patch.cols))));
     share_peaks(&peak, 1, 0);
     const float factor = settle_scale(p, peak, threadIdx.x == 0, patch.group, patch.row, patch.col);
     for (i64 i = threadIdx.x; i < count; i += PLAIN_THREADS) {
         const i32 row = patch.row + (i32)(i / patch.cols), col = patch.col + (i32)(i % patch.cols);
-        wm_set(&p->data, patch.group, row, col, wm_get(&p->x, patch.group, row, col) * factor);
+        wm_set(&p->data, patch.group, row, col, given * wm_get(&p->x, patch.group, row, col) * factor);
     }
 }
 

@@ -1,4 +1,5 @@
-/* An SM90 kernel's constants, and what every role knows about its block. SPEC is defined by the generated source. */
+/* An SM90 or SM100 kernel's constants, and what every role knows about its block. SPEC is defined by the generated
+ * source. */
 #pragma once
 #include "ptx/barrier.h"
 #include "ptx/control.h"
@@ -13,7 +14,8 @@ enum {
     TILE_M = SPEC.tile_m,
     TILE_N = SPEC.tile_n,
     IS_SKINNY = SPEC.kernel == KERNEL_SKINNY,
-    IS_BROAD = SPEC.kernel == KERNEL_BROAD,
+    USES_TMEM = SPEC.kernel == KERNEL_TMEM,
+    TILES_HAVE_DEPTH = SPEC.kernel == KERNEL_BROAD || USES_TMEM,
     HAS_SCALES = SPEC.scaling == SCALING_BLOCKS,
     QUANTIZES_A = HAS_SCALES && SPEC.a_type == TYPE_BF16,
     COPIES_A = SPEC.a_by_threads,
@@ -49,7 +51,7 @@ typedef struct {
     const wm_sm90_params *p;
     u32 memory, data; /* the address of its shared memory, and of the staging there */
     i32 warp, rank;   /* rank: its place in the cluster */
-    i32 first, last;  /* its steps, unless it is a broad kernel */
+    i32 first, last;  /* its steps, unless its tiles have a depth */
 } block;
 
 /* A step is as much of K as one stage holds. They are numbered from the start of K. */
@@ -58,7 +60,7 @@ typedef struct {
 } step_range;
 
 WM_INLINE step_range steps_of(const block *b, wm_tile tile) {
-    if (!IS_BROAD)
+    if (!TILES_HAVE_DEPTH)
         return step_range{b->first, b->last};
     const i32 first = (i32)((u32)tile.first_k / STEP_DEPTH);
     return step_range{first, first + wm_ceil_div(tile.depth, STEP_DEPTH) - 1};

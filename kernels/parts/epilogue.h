@@ -27,11 +27,13 @@ WM_INLINE place place_of(i32 top, i32 i) {
 
 /* The run that starts with value i. Its column is a constant away from the first one's: computed afresh, each would be
  * hoisted out of the loop over tiles, into a register of its own. */
-WM_INLINE run_place run_of(const wm_gemm_params *p, wm_tile tile, i32 top, i32 i) {
+WM_INLINE wm_place run_of(const wm_gemm_params *p, wm_tile tile, i32 top, i32 i) {
     const place first = place_of(top, 0);
     const i32 down = i / 2 % 2 * 8, across = i / 4 * 8 + i % 2, right = IS_SKINNY ? down : across;
-    const run_place at = run_in_tile(p, tile, first.row + (IS_SKINNY ? across : down), first.col);
-    return {at.group, at.row, at.col + right, at.valid - right};
+    if (SPEC.pass == PASS_WGRAD)
+        return run_in_tile(p, tile, first.row + down, first.col + across);
+    const wm_place at = run_in_tile(p, tile, first.row + (IS_SKINNY ? across : down), first.col);
+    return {at.group, at.row, at.col + right, at.valid - right, at.line};
 }
 
 /* All loads come before any store, since c may be d and the compiler would otherwise do them one by one. */
@@ -74,7 +76,8 @@ WM_INLINE u32 staged_offset(u32 row, u32 unit) {
     return unit / UNITS * CHUNK_BYTES + row * CHUNK_COLS * 2 + (unit % UNITS ^ flip) * 16;
 }
 
-/* TMA would write all 16 rows, so a warp with fewer valid ones copies them out itself. */
+/* TMA would write all 16 rows, so a warp with fewer valid ones copies them out itself. It also does if they are not
+ * evenly spaced. */
 WM_INLINE void copy_out(const block *b, wm_tile tile, i32 top, i32 left, i32 cols, u32 buffer) {
     const wm_view *d = &b->p->gemm.d;
     const u32 units = ROUND_COLS / 8, count = units * (u32)wm_min(16, tile.rows - top);
@@ -82,6 +85,12 @@ WM_INLINE void copy_out(const block *b, wm_tile tile, i32 top, i32 left, i32 col
     for (u32 first = 0; first < count; first += 32) {
         const u32 row = (first + lane_index()) / units, unit = (first + lane_index()) % units;
         const uint4 v = shared_load_4(buffer + staged_offset(row, unit));
+        if constexpr (SPEC.pass != PASS_NONE) {
+            const wm_place at = run_in_tile(&b->p->gemm, tile, top + (i32)row, left + (i32)unit * 8);
+            if ((i32)unit * 8 < cols && at.valid > 0)
+                *(uint4 *)vector_at(d, D_TYPE, at) = v;
+            continue;
+        }
         u16 *to = (u16 *)d->data + wm_row_group(LAYOUT, tile.group) * d->group_stride +
                   (tile.row + top + (i32)row) * d->row_stride + (tile.col + left + (i32)unit * 8);
         if ((i32)unit * 8 < cols && is_in_output(b, tile, top + (i32)row, left + (i32)unit * 8))
@@ -111,7 +120,7 @@ WM_INLINE void store_round(const block *b, wm_tile tile, i32 top, i32 left, cons
         if (col < cols)
             shared_store_matrices(buffer + staged_offset(lane % 16, col / 8 + lane / 16), pairs[col / 4],
                                   pairs[col / 4 + 1], pairs[col / 4 + 2], pairs[col / 4 + 3]);
-    if (uniform(tile.rows) >= top + 16) {
+    if (uniform(tile.rows) >= top + 16 && (!PASS || b->p->d_is_matrix)) {
         shared_fence_for_async();
         __syncwarp();
         if (elect_one()) {

@@ -18,8 +18,10 @@ WM_INLINE void pipeline_init(const block *b) {
     enum {
         /* Quantisers take turns at a stage, and copiers share each. */
         WRITERS = USES_TMA + SCALE_LOADERS + (HAS_COPIERS ? FEEDER_WARPS : QUANTIZES_A),
-        RELEASES = CONSUMER_WARPS * (PAIR ? 2 : 1), /* A pair writes both rings, so both blocks release each. */
-        QUEUE_READERS = CONSUMER_WARPS + USES_TMA + SCALE_LOADERS + (QUANTIZES_A || HAS_COPIERS ? FEEDER_WARPS : 0),
+        RELEASES = (USES_TMEM ? 1 : CONSUMER_WARPS) *
+                   (PAIR ? 2 : 1), /* A pair writes both rings, so both blocks release each. */
+        QUEUE_READERS =
+            CONSUMER_WARPS + USES_TMEM + USES_TMA + SCALE_LOADERS + (QUANTIZES_A || HAS_COPIERS ? FEEDER_WARPS : 0),
     };
     const bool does_empty = b->warp % 2;
     if (b->warp < 2)
@@ -37,7 +39,7 @@ WM_INLINE void queue_put(const block *b, u32 turn, wm_tile tile) {
     if (elect_one()) {
         shared_store_4(b->memory + QUEUE_AT + slot * 16,
                        make_uint4(tile.group, tile.row, tile.col, tile.rows | tile.readers << 16));
-        if (IS_BROAD)
+        if (TILES_HAVE_DEPTH)
             shared_store_4(b->memory + QUEUE_DEPTHS_AT + slot * 16, make_uint4(tile.first_k, tile.depth, tile.slot, 0));
         barrier_arrive_if(b->memory + QUEUE_FULL_AT + slot * 8, true);
     }
@@ -47,7 +49,7 @@ WM_INLINE void queue_put(const block *b, u32 turn, wm_tile tile) {
 /* A reader may look at a tile again until it releases it, which is cheaper than holding it in registers. */
 WM_INLINE wm_tile queue_peek(const block *b, u32 turn) {
     const uint4 v = shared_load_4(b->memory + QUEUE_AT + turn % QUEUE_SLOTS * 16);
-    const uint4 w = IS_BROAD ? shared_load_4(b->memory + QUEUE_DEPTHS_AT + turn % QUEUE_SLOTS * 16) : uint4{};
+    const uint4 w = TILES_HAVE_DEPTH ? shared_load_4(b->memory + QUEUE_DEPTHS_AT + turn % QUEUE_SLOTS * 16) : uint4{};
     return {(i32)v.x, (i32)v.y, (i32)v.z, (u16)v.w, (u16)(v.w >> 16), (i32)w.x, (i32)w.y, (i32)w.z};
 }
 

@@ -1,59 +1,7 @@
 /* The role that replaces TMA when a is BF16: it quantises a straight into the ring, with its scales. */
 #pragma once
 #include "parts/pipeline.h"
-
-/* A warp takes eight rows at a time, four lanes to a row. A lane holds four runs of eight values, 32 columns apart. */
-typedef struct {
-    uint4 runs[4];
-} row_share;
-
-/* Columns past K read as zero; K is a multiple of 8. Rows past the tile repeat its last. */
-WM_INLINE row_share load_row_share(const block *b, wm_tile tile, i32 row, i32 step) {
-    const wm_gemm_params *g = &b->p->gemm;
-    const i32 col = step * SCALE_BLOCK + lane_index() % 4 * 8;
-    const u16 *from = (const u16 *)g->a.data +
-                      wm_offset(&g->a, wm_row_group(LAYOUT, tile.group), tile.row + wm_min(row, tile.rows - 1), 0) +
-                      col;
-    row_share share;
-    WM_UNROLL
-    for (i32 i = 0; i < 4; i++)
-        share.runs[i] = col + i * 32 < g->schedule.k ? *(const uint4 *)(from + i * 32) : uint4{};
-    return share;
-}
-
-/* In each half, the larger magnitude with some sign. Like fmaxf, it passes over a NaN. */
-WM_INLINE u32 larger_of_pairs(u32 a, u32 b) {
-    u32 larger;
-    asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
-    return larger;
-}
-
-WM_INLINE u32 quantize_pairs(u32 low, u32 high, float factor) {
-    return wm_to_fp8(wm_float(low << 16) * factor, wm_float(low & 0xFFFF0000) * factor, TYPE_E4M3) |
-           wm_to_fp8(wm_float(high << 16) * factor, wm_float(high & 0xFFFF0000) * factor, TYPE_E4M3) << 16;
-}
-
-WM_INLINE void store_row_share(const block *b, ring r, i32 row, const row_share *share) {
-    u32 peaks = 0;
-    WM_UNROLL
-    for (i32 i = 0; i < 4; i++) {
-        const uint4 v = share->runs[i];
-        peaks = larger_of_pairs(peaks, larger_of_pairs(larger_of_pairs(v.x, v.y), larger_of_pairs(v.z, v.w)));
-    }
-    peaks = larger_of_pairs(peaks, __shfl_xor_sync(~0U, peaks, 1));
-    peaks = larger_of_pairs(peaks, __shfl_xor_sync(~0U, peaks, 2));
-    const float peak = fmaxf(fabsf(wm_float(peaks << 16)), fabsf(wm_float(peaks & 0xFFFF0000)));
-    const float scale = wm_block_scale(peak, TYPE_E4M3, false), factor = 1.0F / scale;
-    WM_UNROLL
-    for (i32 i = 0; i < 4; i++) {
-        const uint4 v = share->runs[i];
-        const u32 swizzled = (u32)((i * 32 + lane_index() % 4 * 8) ^ row % 8 * 16);
-        shared_store_2(ring_operands(b, r) + row * SCALE_BLOCK + swizzled,
-                       make_uint2(quantize_pairs(v.x, v.y, factor), quantize_pairs(v.z, v.w, factor)));
-    }
-    if (lane_index() % 4 == 0)
-        shared_store(ring_scales(b, r) + A_SCALES_AT + row * 4, wm_bits(scale));
-}
+#include "parts/quantized_lines.h"
 
 WM_INLINE void quantize_step(const block *b, wm_tile tile, i32 step, ring r) {
     enum { AT_ONCE = TILE_M == 16 ? 2 : 1 }; /* as many eights of rows as the registers allow */
@@ -62,11 +10,12 @@ WM_INLINE void quantize_step(const block *b, wm_tile tile, i32 step, ring r) {
         row_share shares[AT_ONCE];
         WM_UNROLL
         for (i32 i = 0; i < AT_ONCE; i++)
-            shares[i] = load_row_share(b, tile, top + i * 8 + lane_index() / 4, step);
+            shares[i] = load_row_share(&b->p->gemm, tile, top + i * 8 + lane_index() / 4, step);
         ring_wait_empty(b, r);
         WM_UNROLL
         for (i32 i = 0; i < AT_ONCE; i++)
-            store_row_share(b, r, top + i * 8 + lane_index() / 4, &shares[i]);
+            store_row_share(ring_operands(b, r), ring_scales(b, r) + A_SCALES_AT, top + i * 8 + lane_index() / 4,
+                            &shares[i]);
     }
     shared_fence_for_async(); /* wgmma reads these ordinary stores. */
     __syncwarp();

@@ -1,11 +1,11 @@
 /* From FP32 sums to d, a run of neighbouring values at a time, for every kernel that uses tensor cores.
  *
- * A run has 1, 2, 4 or 8 values and starts at a multiple of that. `valid` says how many of them lie in the output, and
- * may be negative or more than there are. SPEC is defined by the generated source. */
+ * A run has 1, 2, 4 or 8 values and starts at a multiple of that. SPEC is defined by the generated source. */
 #pragma once
 #include "shared/params.h"
 
 enum {
+    PASS = SPEC.pass,
     D_TYPE = SPEC.d_type,
     C_TYPE = SPEC.c_type,
     BIAS_TYPE = SPEC.bias_type,
@@ -16,10 +16,6 @@ enum {
     SUMS_SQUARES = SPEC.layout == LAYOUT_K_SHARES,
     LONGEST_RUN = 8,
 };
-
-typedef struct {
-    i32 group, row, col, valid;
-} run_place;
 
 /* The scalars of the formula. Those of FP8 tensors are in memory, so they are read after the previous kernel. */
 typedef struct {
@@ -54,25 +50,27 @@ WM_INLINE void store_words(void *to, const u32 *words, i32 count) {
         ((uint4 *)to)[i / 4] = make_uint4(words[i], words[i + 1], words[i + 2], words[i + 3]);
 }
 
-WM_INLINE char *vector_at(const wm_view *view, i32 type, run_place at) {
-    return (char *)view->data + (wm_offset(view, at.group, at.row, 0) + at.col) * wm_type_bytes(type);
+WM_INLINE char *vector_at(const wm_view *view, i32 type, wm_place at) {
+    return (char *)view->data + (wm_offset_of(view, {at.group, at.row, 0, 0, at.line}) + at.col) * wm_type_bytes(type);
 }
 
 /* Values that are not valid read as zero. */
-WM_INLINE void read_run(const wm_view *view, i32 type, run_place at, float *v, i32 count) {
+WM_INLINE void read_run(const wm_view *view, i32 type, wm_place at, float *v, i32 count) {
     u32 words[LONGEST_RUN] = {};
     if (RUNS_ARE_ALIGNED && count > 1 && at.valid > 0)
         load_words(vector_at(view, type, at), words, count * wm_type_bytes(type) / 4);
     WM_UNROLL
     for (i32 i = 0; i < count; i++) {
         if (!RUNS_ARE_ALIGNED || count == 1)
-            v[i] = i < at.valid ? wm_load(view->data, wm_offset(view, at.group, at.row, at.col + i), type) : 0;
+            v[i] = i < at.valid
+                       ? wm_load(view->data, wm_offset_of(view, {at.group, at.row, at.col + i, 0, at.line}), type)
+                       : 0;
         else
             v[i] = type == TYPE_FP32 ? wm_float(words[i]) : wm_from_16_bits(words[i / 2] >> i % 2 * 16, type);
     }
 }
 
-WM_INLINE void write_run(const wm_view *d, run_place at, const float *v, i32 count) {
+WM_INLINE void write_run(const wm_view *d, wm_place at, const float *v, i32 count) {
     if (count > 1 && (RUNS_ARE_ALIGNED ? at.valid > 0 : d->is_vector && at.valid >= count)) {
         u32 words[LONGEST_RUN];
         WM_UNROLL
@@ -80,7 +78,7 @@ WM_INLINE void write_run(const wm_view *d, run_place at, const float *v, i32 cou
             words[i] = D_TYPE == TYPE_FP32 ? wm_bits(v[i]) : wm_to_16_bits(v[2 * i], v[2 * i + 1], D_TYPE);
         store_words(vector_at(d, D_TYPE, at), words, count * wm_type_bytes(D_TYPE) / 4);
     } else if (count == 1 || !RUNS_ARE_ALIGNED) {
-        const i64 offset = wm_offset(d, at.group, at.row, at.col);
+        const i64 offset = wm_offset_of(d, at);
         WM_UNROLL
         for (i32 i = 0; i < count; i++)
             if (i < at.valid)
@@ -105,7 +103,7 @@ typedef struct {
     float bias[LONGEST_RUN], c[LONGEST_RUN];
 } addends;
 
-WM_INLINE addends read_addends(const wm_gemm_params *p, run_place at, i32 count) {
+WM_INLINE addends read_addends(const wm_gemm_params *p, wm_place at, i32 count) {
     addends a;
     if (BIAS_TYPE)
         read_run(&p->bias, BIAS_TYPE, {at.group, 0, at.col, at.valid}, a.bias, count);
@@ -124,19 +122,25 @@ WM_INLINE void apply_formula(factors f, const addends *a, float *v, i32 count) {
     }
 }
 
-WM_INLINE void add_extras_to_run(const wm_gemm_params *p, factors f, run_place at, float *v, i32 count) {
+WM_INLINE void add_extras_to_run(const wm_gemm_params *p, factors f, wm_place at, float *v, i32 count) {
     const addends a = read_addends(p, at, count);
     apply_formula(f, &a, v, count);
 }
 
 /* `row` and `col` are counted from the tile's corner. */
-WM_INLINE run_place run_in_tile(const wm_gemm_params *p, wm_tile tile, i32 row, i32 col) {
-    return {tile.group, tile.row + row, tile.col + col, row < tile.rows ? p->schedule.n - tile.col - col : 0};
+WM_INLINE wm_place run_in_tile(const wm_gemm_params *p, wm_tile tile, i32 row, i32 col) {
+    const i32 valid = row < tile.rows ? p->schedule.n - tile.col - col : 0;
+    return wm_place_in_tensor(&p->conv, PASS, {tile.group, tile.row + row, tile.col + col, valid});
+}
+
+/* A run of four sums of a streamed tile. */
+WM_INLINE void store_part_of_4(const wm_gemm_params *p, wm_tiling t, i32 slot, i32 row, i32 col, const float *v) {
+    *(float4 *)((float *)p->workspace + wm_workspace_offset(t, slot, row, col)) = make_float4(v[0], v[1], v[2], v[3]);
 }
 
 /* The prenorm GEMM has a run more than its tile has columns. It holds four parts of the row's sum of squares. */
 WM_INLINE void finish_run_of_4(const wm_gemm_params *p, wm_tile tile, i32 row, i32 col, float *v) {
-    const run_place at = run_in_tile(p, tile, row, col);
+    const wm_place at = run_in_tile(p, tile, row, col);
     if (!SUMS_SQUARES || col < SPEC.tile_n) {
         add_extras_to_run(p, factors_of(p), at, v, 4);
         write_run(&p->d, at, v, 4);

@@ -13,7 +13,8 @@ WM_INLINE void schedule_tiles(const block *b) {
         wm_tile tile = {}; /* Left undefined, it would be carried round the loop in registers. */
         if (!wm_next_tile(schedule, TILING, &walk, &tile))
             tile = {};
-        if (IS_BROAD && SPLITS_K)
+        wm_fit_to_phase(&b->p->gemm.conv, SPEC.pass, &tile);
+        if (TILES_HAVE_DEPTH && SPLITS_K)
             wm_take_depth(&tile, (u32)b->rank, wm_divisor_of((u32)b->p->gemm.split), STEP_DEPTH);
         queue_put(b, turn, tile);
         if (!tile.readers)

@@ -3,7 +3,7 @@
 #include "parts/pipeline.h"
 #include "ptx/copy.h"
 
-enum { SQUARE = 64 }; /* a transposed operand comes in boxes this long on each side */
+enum { SQUARE = SHAPE.square };
 
 /* An operand that a whole batch shares has one matrix in its map. */
 WM_INLINE i32 map_group(const wm_view *view, i32 group) {
@@ -72,7 +72,7 @@ WM_INLINE i32 rows_to_load(const block *b, wm_tile tile) {
     WM_ROLLED /* Few enough turns to beat a division. */
     while (!IS_SKINNY && rows < tile.rows)
         rows += b->p->box_rows;
-    return wm_rows_are_aligned(LAYOUT) ? wm_min(rows, b->p->gemm.schedule.m - tile.row) : rows;
+    return wm_rows_are_aligned(LAYOUT) && !SPEC.pass ? wm_min(rows, b->p->gemm.schedule.m - tile.row) : rows;
 }
 
 /* A pair that shares a loads every other box each. */
@@ -118,6 +118,13 @@ WM_INLINE i32 fetch_weights_early(const block *b, wm_tile tile, weight_box box, 
     return b->p->loads_early ? count : 0;
 }
 
+/* The other block of a pair still arrives on this one's barriers, so this one must outlive those arrivals. */
+WM_INLINE void outlive_releases(const block *b, ring r) {
+    WM_ROLLED
+    for (i32 i = 0; PAIR && i < b->p->stages; i++, r = ring_next(b, r))
+        ring_wait_empty(b, r);
+}
+
 /* Loads only the boxes of a that hold valid rows. */
 WM_INLINE void load_operands(const block *b) {
     ring r = {0, 0};
@@ -145,10 +152,5 @@ WM_INLINE void load_operands(const block *b) {
         }
         queue_release(b, turn, true);
     }
-    /* The other block still arrives on this one's barriers, so this one must outlive those arrivals. */
-    if (PAIR) {
-        WM_ROLLED
-        for (i32 i = 0; i < b->p->stages; i++, r = ring_next(b, r))
-            ring_wait_empty(b, r);
-    }
+    outlive_releases(b, r);
 }

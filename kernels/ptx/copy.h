@@ -32,6 +32,22 @@ WM_INLINE void tma_load_to_pair(u32 to, u32 barrier, const wm_tensor_map *map, i
                  : "memory");
 }
 
+#define TMA_LOAD_PIXELS "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+
+/* A line for each of a run of windows, from the one whose corner is `first`: their pixel `at`, from its channel on. */
+WM_INLINE void tma_load_pixels(u32 to, u32 barrier, const wm_tensor_map *map, wm_pixel first, wm_tap at, bool to_pair) {
+#define OPERANDS                                                                                                       \
+    "r"(to), "r"(barrier), "l"(map), "r"(at.channel), "r"(first.across), "r"(first.down), "r"(first.outer),            \
+        "h"((u16)at.across), "h"((u16)at.down)
+    if (to_pair)
+        asm volatile(TMA_LOAD_PIXELS ".multicast::cluster [%0], [%2, {%3, %4, %5, %6}], [%1], {%7, %8}, %9;" ::OPERANDS,
+                     "h"((u16)3)
+                     : "memory");
+    else
+        asm volatile(TMA_LOAD_PIXELS " [%0], [%2, {%3, %4, %5, %6}], [%1], {%7, %8};" ::OPERANDS : "memory");
+#undef OPERANDS
+}
+
 WM_INLINE void tma_prefetch(const wm_tensor_map *map, i32 group, i32 row, i32 col) {
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%3, %2, %1}];" ::"l"(map), "r"(group), "r"(row),
                  "r"(col)
@@ -67,6 +83,13 @@ WM_INLINE void vector_load_or_zero(u32 to, const void *from, bool reads) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(reads ? 16 : 0) : "memory");
 }
 
+WM_INLINE void vector_load_if(bool condition, u32 to, const void *from) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16;}" ::"r"(to),
+        "l"(from), "r"((u32)condition)
+        : "memory");
+}
+
 /* Keeps the barrier's phase open until this thread's word loads have landed. It uses up none of its arrivals. */
 WM_INLINE void word_loads_hold_if(bool condition, u32 barrier) {
     asm volatile(
@@ -76,6 +99,11 @@ WM_INLINE void word_loads_hold_if(bool condition, u32 barrier) {
 }
 
 WM_INLINE void word_loads_finish(void) { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+WM_INLINE void word_loads_commit(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/* Waits for all of this thread's committed loads but the `allowed` latest groups. */
+#define WAIT_FOR_WORD_LOADS(allowed) asm volatile("cp.async.wait_group %0;" ::"n"(allowed) : "memory")
 
 /* Tells L2 that these 128 aligned bytes will not be read again before they are written. */
 WM_INLINE void discard_line(const void *line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }

@@ -18,6 +18,40 @@ WM_INLINE void mma(i32 type, float *d, uint2 upper, uint2 lower, uint2 b) {
         MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
 }
 
+/* The same for FP8, on sm_89 and later. */
+WM_INLINE void mma_fp8(i32 a_type, i32 b_type, float *d, uint2 upper, uint2 lower, uint2 b) {
+    if (a_type == TYPE_E4M3 && b_type == TYPE_E4M3)
+        MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32");
+    else if (a_type == TYPE_E4M3)
+        MMA("m16n8k32.row.col.f32.e4m3.e5m2.f32");
+    else if (b_type == TYPE_E4M3)
+        MMA("m16n8k32.row.col.f32.e5m2.e4m3.f32");
+    else
+        MMA("m16n8k32.row.col.f32.e5m2.e5m2.f32");
+}
+
+#if __CUDA_ARCH__ >= 890
+enum { WIDENED_E4M3_DIVISOR = 1 };
+#else
+enum { WIDENED_E4M3_DIVISOR = 256 };
+#endif
+
+/* Bytes 0 and 1, and 2 and 3, as pairs of FP16. E4M3 is exact, but divided by WIDENED_E4M3_DIVISOR. */
+WM_INLINE uint2 widen_fp8(u32 word, i32 type) {
+    u32 pairs[2] = {__byte_perm(word, 0, 0x1404), __byte_perm(word, 0, 0x3424)};
+    WM_UNROLL
+    for (i32 i = 0; type == TYPE_E4M3 && i < 2; i++) {
+#if __CUDA_ARCH__ >= 890
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pairs[i]) : "h"((u16)(word >> 16 * i)));
+#else
+        /* Only the NaN, all ones, carries into the top bit of the exponent, and that makes it FP16's NaN. */
+        const u32 size = pairs[i] >> 1 & 0x3F803F80;
+        pairs[i] = (pairs[i] & 0x80008000) | size | ((size + 0x00800080) & 0x40004000);
+#endif
+    }
+    return make_uint2(pairs[0], pairs[1]);
+}
+
 #define LOAD_4_IF(hints)                                                                                               \
     asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global" hints ".v4.u32 {%0, %1, %2, %3}, [%4];}"          \
                  : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)                                                          \
@@ -38,6 +72,14 @@ WM_INLINE uint2 global_load_2_or_zero(bool condition, const void *from) {
     uint2 v = {};
     asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2];}"
                  : "+r"(v.x), "+r"(v.y)
+                 : "l"(from), "r"((u32)condition));
+    return v;
+}
+
+WM_INLINE u32 global_load_half_or_zero(bool condition, const void *from) {
+    u32 v = 0;
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u16 %0, [%1];}"
+                 : "+r"(v)
                  : "l"(from), "r"((u32)condition));
     return v;
 }

@@ -23,6 +23,10 @@ WM_INLINE uint4 shared_load_4(u32 address) {
     return v;
 }
 
+WM_INLINE void shared_store_half(u32 address, u32 v) {
+    asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "r"(v) : "memory");
+}
+
 WM_INLINE void shared_store(u32 address, u32 v) {
     asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(v) : "memory");
 }
@@ -41,6 +45,22 @@ WM_INLINE void shared_store_matrices(u32 address, u32 m0, u32 m1, u32 m2, u32 m3
     asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m0), "r"(m1),
                  "r"(m2), "r"(m3)
                  : "memory");
+}
+
+#define LOAD_MATRICES(modifier)                                                                                        \
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];"                        \
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)                                                          \
+                 : "r"(address)                                                                                        \
+                 : "memory")
+
+/* The reverse. Lane l gets word l % 4 of row l / 4 of each matrix, or of its transpose. */
+WM_INLINE uint4 shared_load_matrices(u32 address, bool transposes) {
+    uint4 v;
+    if (transposes)
+        LOAD_MATRICES(".trans");
+    else
+        LOAD_MATRICES("");
+    return v;
 }
 
 /* Orders this thread's ordinary stores before later reads by TMA or wgmma. */

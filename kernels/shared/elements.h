@@ -46,18 +46,28 @@ WM_INLINE double wm_activate(double x, i32 activation, double slope) {
     }
 }
 
+/* An element of a convolution's a or b. */
+WM_INLINE double wm_gathered(const wm_gemm_params *p, bool of_a, wm_spot row, wm_spot depth) {
+    const wm_conv *c = &p->conv.shape;
+    return wm_is_inside(c, c->pass, of_a, row, depth) ? wm_load_wide(of_a ? &p->a : &p->b, row.offset + depth.offset)
+                                                      : 0;
+}
+
 /* From a finished sum to the value of d. */
-WM_INLINE double wm_result_of(const wm_gemm_params *p, i32 group, i32 row, i32 col, double sum) {
+WM_INLINE double wm_result_of(const wm_gemm_params *p, wm_place at, double sum) {
     sum *= wm_alpha_of(p, p->scaling);
     if (p->bias.type)
-        sum += wm_get_wide(&p->bias, group, 0, col);
+        sum += wm_get_wide(&p->bias, at.group, 0, at.col);
     if (p->c.type)
-        sum = fma(p->beta, wm_get_wide(&p->c, group, row, col), sum);
+        sum = fma(p->beta, wm_load_wide(&p->c, wm_offset_of(&p->c, at)), sum);
     return wm_activate(sum, p->activation, p->slope);
 }
 
 WM_INLINE void wm_finish(const wm_gemm_params *p, i32 group, i32 row, i32 col, double sum) {
-    wm_set_wide(&p->d, group, row, col, wm_result_of(p, group, row, col, sum));
+    const wm_place in_matrix = {group, row, col, 1, 0},
+                   at = wm_place_in_tensor(&p->conv, p->conv.shape.pass, in_matrix);
+    if (at.valid > 0)
+        wm_store_wide(&p->d, wm_offset_of(&p->d, at), wm_result_of(p, at, sum));
 }
 
 /* Writes an element of an INT32 or INT64 vector. */
@@ -84,6 +94,11 @@ WM_INLINE wm_patch wm_patch_at(const wm_quantize_params *p, i32 rows, i32 cols, 
     patch.rows = wm_min(rows, p->rows - patch.row);
     patch.cols = wm_min(cols, p->cols - patch.col);
     return patch;
+}
+
+/* The factor on a block of x that is being requantised. */
+WM_INLINE float wm_given_scale(const wm_quantize_params *p, wm_patch block) {
+    return p->x_scale.type ? wm_get(&p->x_scale, block.group, block.row / p->block_rows, block.col / p->block_cols) : 1;
 }
 
 /* Writes one element of p->to. Rows are numbered fastest, since converted scales are usually column-major. */

@@ -1,7 +1,7 @@
 /* The one argument of each kernel. Both compilers check the sizes. */
 #pragma once
+#include "shared/conv.h"
 #include "shared/schedule.h"
-#include "shared/view.h"
 
 enum { SCALING_BLOCKS, SCALING_NONE, SCALING_TENSORS };
 enum { ACT_NONE, ACT_RELU, ACT_LEAKY_RELU, ACT_GELU, ACT_SILU, ACT_SIGMOID, ACT_TANH, ACT_HARDSWISH };
@@ -16,10 +16,10 @@ typedef struct {
     double alpha, beta, slope;
     i32 activation, scaling;
     i32 b_scale_shift; /* row n of b uses row n >> b_scale_shift of b_scale */
-    i32 split;         /* blocks of a cluster that share a tile's K */
-
+    i32 split; /* blocks of a cluster that share a tile's K; in a stem kernel, the jobs that share some filters */
+    wm_conv_params conv;
 } wm_gemm_params;
-WM_STATIC_ASSERT(sizeof(wm_gemm_params) == 560, "host and device layouts differ");
+WM_STATIC_ASSERT(sizeof(wm_gemm_params) == 768, "host and device layouts differ");
 
 /* The factor on a finished sum. */
 WM_INLINE double wm_alpha_of(const wm_gemm_params *p, i32 scaling) {
@@ -34,6 +34,7 @@ WM_INLINE wm_view wm_table_view(const wm_table_entry *entry, i32 which, i32 type
                     which == TABLE_B ? across : down,
                     which == TABLE_B ? down : across,
                     type,
+                    0,
                     0};
     view.is_vector = wm_is_vector(&view, type);
     return view;
@@ -72,6 +73,7 @@ typedef struct {
     WM_ALIGNAS(128) u64 words[16];
 } wm_tensor_map;
 
+enum { LINE_BYTES = 128 }; /* a row of an operand in shared memory */
 enum { EVICT_NEVER, EVICT_IF_READ_ONCE, EVICT_ALWAYS };
 
 typedef struct {
@@ -87,14 +89,16 @@ typedef struct {
     i32 loads_early;    /* 1 if those may go to shared memory, not only to L2 */
     i32 evict;          /* which tiles of b are first to leave L2 */
     i32 keeps_pace;     /* 1 if a consumer with no rows multiplies all the same */
+    i32 d_is_matrix;    /* 0 if a convolution's results have no tensor map */
+    i32 corners[2];     /* the first pixel that a convolution's windows may meet, down and across */
 } wm_sm90_params;
-WM_STATIC_ASSERT(sizeof(wm_sm90_params) == 1280, "host and device layouts differ");
+WM_STATIC_ASSERT(sizeof(wm_sm90_params) == 1536, "host and device layouts differ");
 
 typedef struct {
-    wm_view x, data, scale;
+    wm_view x, x_scale, data, scale;
     i32 groups, rows, cols, block_rows, block_cols, power_of_two;
 } wm_quantize_params;
-WM_STATIC_ASSERT(sizeof(wm_quantize_params) == 144, "host and device layouts differ");
+WM_STATIC_ASSERT(sizeof(wm_quantize_params) == 216, "host and device layouts differ");
 
 typedef struct {
     wm_view from, to;
@@ -103,7 +107,7 @@ typedef struct {
     i32 blocks; /* scales in a row */
     i32 cols;   /* elements in a row of `to` */
 } wm_convert_params;
-WM_STATIC_ASSERT(sizeof(wm_convert_params) == 104, "host and device layouts differ");
+WM_STATIC_ASSERT(sizeof(wm_convert_params) == 120, "host and device layouts differ");
 
 /* warpmill.h's wm_pad_offsets. The schedule has the offsets, the groups and the rows. */
 typedef struct {
@@ -111,7 +115,7 @@ typedef struct {
     wm_view padded_offsets, row_map;
     i32 index_type, multiple;
 } wm_pad_params;
-WM_STATIC_ASSERT(sizeof(wm_pad_params) == 248, "host and device layouts differ");
+WM_STATIC_ASSERT(sizeof(wm_pad_params) == 264, "host and device layouts differ");
 
 /* A piece of host memory, sent as a kernel's argument: unlike a copy, a captured graph then holds its own bytes. */
 enum { UPLOAD_WORDS = 34 * TABLE_WORDS }; /* the most whole entries in the 4 KB that every driver allows */

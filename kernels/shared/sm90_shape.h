@@ -1,4 +1,4 @@
-/* Threads, registers and shared memory of an SM90 kernel. The planner, the launcher and the kernel all ask here. */
+/* Threads, registers and shared memory of an SM90 or SM100 kernel, for planner, launcher and kernel alike. */
 #pragma once
 #include "shared/params.h"
 #include "shared/spec.h"
@@ -12,8 +12,14 @@ enum {
     QUEUE_FULL_AT = EMPTY_AT + MAX_STAGES * 8,
     QUEUE_EMPTY_AT = QUEUE_FULL_AT + QUEUE_SLOTS * 8,
     QUEUE_AT = QUEUE_EMPTY_AT + QUEUE_SLOTS * 8,
-    QUEUE_DEPTHS_AT = QUEUE_AT + QUEUE_SLOTS * 16, /* only in the broad kernel, whose tiles differ in depth */
-    LINE_BYTES = 128,                              /* a row of an operand in shared memory */
+    QUEUE_DEPTHS_AT = QUEUE_AT + QUEUE_SLOTS * 16, /* only in the kernels whose tiles differ in depth */
+    /* The SM100 kernels then have two of each of these barriers, and the address of their tensor memory. */
+    SUMS_FULL_AT = QUEUE_DEPTHS_AT + QUEUE_SLOTS * 16,
+    SUMS_EMPTY_AT = SUMS_FULL_AT + 16,
+    WIDENED_FULL_AT = SUMS_EMPTY_AT + 16,
+    WIDENED_EMPTY_AT = WIDENED_FULL_AT + 16,
+    TMEM_ADDRESS_AT = WIDENED_EMPTY_AT + 16,
+    TMEM_COLUMNS = 512,
     WIDEST_PIECE = 192,
     FEEDER_WARPS = 4, /* the quantisers, or the copiers */
 };
@@ -35,7 +41,9 @@ typedef struct {
     i32 a_scales_at, scale_bytes; /* one stage's scales: those of b, then those of a */
     i32 chunk_cols, chunk_bytes;  /* a warp stages its 16 rows in chunks this wide */
     i32 staging_bytes;
-    i32 sums_pitch; /* floats between rows of a split tile's sums, padded against bank conflicts */
+    i32 sums_pitch;                 /* floats between rows of a split tile's sums, padded against bank conflicts */
+    i32 square;                     /* a transposed operand comes in boxes of a step by this many rows */
+    i32 accumulators, tmem_columns; /* on SM100: the tiles whose sums tensor memory holds, and what is allocated */
 } wm_sm90_shape;
 
 /* Gives as many blocks as possible room on one SM, so that the next kernel can start beside this one. */
@@ -77,7 +85,39 @@ WM_CONSTEXPR i32 wm_consumer_registers(wm_spec spec, wm_sm90_shape s) {
     return sums + s.defers_stores * sums / 2 + other;
 }
 
+/* One warpgroup stores results, in pieces of wgmma_n columns. Then come warps that load, issue products and schedule,
+ * and two that load scales. */
+WM_CONSTEXPR wm_sm90_shape wm_tmem_shape_of(wm_spec spec) {
+    const bool has_scales = spec.scaling == SCALING_BLOCKS;
+    const i32 power_of_two_in_n = spec.tile_n & -spec.tile_n, scaled_cols = wm_round_up(spec.tile_n, 128);
+    wm_sm90_shape s = {.consumers = 1,
+                       .pieces = 1,
+                       .wgmma_n = wm_min(64, power_of_two_in_n),
+                       .threads = 32 * (has_scales ? 9 : 7),
+                       .resident = 1};
+    s.b_boxes = has_scales ? 1 : 2;
+    s.step_depth = s.b_boxes * LINE_BYTES / wm_type_bytes(spec.b_type);
+    s.a_bytes = spec.tile_m * LINE_BYTES;
+    s.stage_bytes = s.a_bytes + s.b_boxes * spec.tile_n * LINE_BYTES;
+    s.scales_at = wm_round_up(TMEM_ADDRESS_AT + 4, 128);
+    s.scale_cols = 1;
+    s.a_scales_at = scaled_cols * 4;
+    s.scale_bytes = has_scales ? s.a_scales_at + spec.tile_m * 4 : 0;
+    s.chunk_cols = s.wgmma_n;
+    s.chunk_bytes = 16 * s.chunk_cols * 2;
+    s.staging_bytes = 4 * spec.staging * s.chunk_bytes;
+    s.square = wm_min(LINE_BYTES, power_of_two_in_n);
+    /* After the sums come a column for each 32 scales, or two steps of a as TF32. */
+    const i32 other_columns = has_scales ? (spec.tile_m + scaled_cols) / 32 : 2 * s.step_depth;
+    s.accumulators = 2 * spec.tile_n + other_columns <= TMEM_COLUMNS ? 2 : 1;
+    for (s.tmem_columns = 32; s.tmem_columns < s.accumulators * spec.tile_n + other_columns;)
+        s.tmem_columns *= 2;
+    return s;
+}
+
 WM_CONSTEXPR wm_sm90_shape wm_sm90_shape_of(wm_spec spec) {
+    if (spec.kernel == KERNEL_TMEM)
+        return wm_tmem_shape_of(spec);
     const bool is_skinny = spec.kernel == KERNEL_SKINNY, is_broad = spec.kernel == KERNEL_BROAD;
     const bool copies = spec.a_by_threads || spec.b_by_threads, has_scales = spec.scaling == SCALING_BLOCKS;
     const i32 slabs = wm_ceil_div(is_skinny ? spec.tile_n : spec.tile_m, SLAB_ROWS);
@@ -87,11 +127,12 @@ WM_CONSTEXPR wm_sm90_shape wm_sm90_shape_of(wm_spec spec) {
     s.pieces = slabs == 4 || s.is_wide ? 2 : 1;
     s.wgmma_n = is_skinny ? spec.tile_m : spec.tile_n >> s.is_wide;
     s.threads = 128 * (s.consumers + (copies || (has_scales && spec.a_type == TYPE_BF16) ? 2 : 1));
+    s.square = 64;
     s.b_boxes = spec.layout == LAYOUT_K_SHARES ? 2 : 1;
     s.step_depth = s.b_boxes * LINE_BYTES / wm_type_bytes(spec.b_type);
     s.defers_stores = is_broad && spec.staging && !wm_is_fp8(spec.b_type) && !copies && s.consumers <= 2;
     s.a_bytes = spec.tile_m * LINE_BYTES;
-    s.stage_bytes = s.a_bytes + s.b_boxes * spec.tile_n * LINE_BYTES;
+    s.stage_bytes = s.a_bytes + s.b_boxes * wm_round_up(spec.tile_n, spec.b_transposed ? s.square : 1) * LINE_BYTES;
     s.scales_at = QUEUE_DEPTHS_AT + (is_broad ? QUEUE_SLOTS * 16 : 0);
     s.scale_cols = spec.b_scale_per_row ? 1 : wm_min(SCALE_BLOCK, power_of_two_in_n);
     s.a_scales_at = wm_round_up(spec.tile_n / s.scale_cols * 4, 16);

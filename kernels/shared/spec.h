@@ -10,6 +10,9 @@ enum {
     KERNEL_BROAD,
     KERNEL_SHRINK,
     KERNEL_EXPAND,
+    KERNEL_PORTABLE,
+    KERNEL_STEM,
+    KERNEL_TMEM,
     KERNEL_ADD_PARTS,
     KERNEL_QUANTIZE,
     KERNEL_CONVERT_SCALES,
@@ -18,11 +21,14 @@ enum {
 };
 
 /* Whether it is built on the pipeline of kernels/parts, and takes wm_sm90_params. */
-WM_CONSTEXPR bool wm_is_sm90(i32 kernel) { return kernel >= KERNEL_TALL && kernel <= KERNEL_BROAD; }
+WM_CONSTEXPR bool wm_is_pipelined(i32 kernel) {
+    return (kernel >= KERNEL_TALL && kernel <= KERNEL_BROAD) || kernel == KERNEL_TMEM;
+}
 
 /* The one list of fields, from which come the struct and the source text that defines a kernel's SPEC. */
 #define WM_SPEC_FIELDS(FIELD)                                                                                          \
     FIELD(kernel)                                                                                                      \
+    FIELD(pass) /* of a convolution */                                                                                 \
     FIELD(layout)                                                                                                      \
     FIELD(tile_m) /* for the quantiser, the block; 0 if it is given at launch */                                       \
     FIELD(tile_n)                                                                                                      \
@@ -46,7 +52,7 @@ WM_CONSTEXPR bool wm_is_sm90(i32 kernel) { return kernel >= KERNEL_TALL && kerne
     FIELD(b_by_threads)                                                                                                \
     FIELD(warps)     /* of a kernel whose warps are all alike */                                                       \
     FIELD(warp_rows) /* of the tile that each takes at once */                                                         \
-    FIELD(depth)     /* the part of K that each loads at once; or the parts that are added at once */                  \
+    FIELD(depth)     /* the part of K that each loads at once; the parts added at once; or the stages */               \
     FIELD(streams)   /* some tiles' sums go to the workspace */                                                        \
     FIELD(pair)      /* PAIR_NONE, ... */                                                                              \
     FIELD(splits_k)  /* the blocks of a cluster share one tile's K */                                                  \

@@ -7,10 +7,22 @@ typedef struct {
     i64 group_stride, row_stride, col_stride; /* in elements; 0 for a dimension that the tensor lacks */
     i32 type;                                 /* TYPE_NONE if the tensor is left out */
     i32 is_vector;                            /* 1 if columns are adjacent and every row starts on 16 bytes */
+    /* A convolution's tensors have a fourth dimension: they are [group, line, row, column], which is NHWC or KRSC. */
+    i64 line_stride;
 } wm_view;
+
+/* A run of neighbouring columns. `valid` says how many lie in the tensor, and may be negative or more than there are.
+ */
+typedef struct {
+    i32 group, row, col, valid, line;
+} wm_place;
 
 WM_INLINE i64 wm_offset(const wm_view *view, i32 group, i32 row, i32 col) {
     return group * view->group_stride + row * view->row_stride + col * view->col_stride;
+}
+
+WM_INLINE i64 wm_offset_of(const wm_view *view, wm_place at) {
+    return wm_offset(view, at.group, at.row, at.col) + at.line * view->line_stride;
 }
 
 /* The type is an argument so that a kernel which knows it can pass a constant. */
@@ -34,8 +46,7 @@ WM_INLINE void wm_store(void *data, i64 offset, i32 type, float x) {
 }
 
 /* These two take every type but INT64. */
-WM_INLINE double wm_get_wide(const wm_view *view, i32 group, i32 row, i32 col) {
-    const i64 offset = wm_offset(view, group, row, col);
+WM_INLINE double wm_load_wide(const wm_view *view, i64 offset) {
     if (view->type == TYPE_FP64)
         return ((const double *)view->data)[offset];
     if (view->type == TYPE_INT32)
@@ -46,14 +57,17 @@ WM_INLINE double wm_get_wide(const wm_view *view, i32 group, i32 row, i32 col) {
 }
 
 /* An integer is rounded to nearest even and saturates. */
-WM_INLINE void wm_set_wide(const wm_view *view, i32 group, i32 row, i32 col, double x) {
-    const i64 offset = wm_offset(view, group, row, col);
+WM_INLINE void wm_store_wide(const wm_view *view, i64 offset, double x) {
     if (view->type == TYPE_FP64)
         ((double *)view->data)[offset] = x;
     else if (view->type == TYPE_INT32)
         ((i32 *)view->data)[offset] = (i32)rint(fmin(fmax(x, -2147483648.0), 2147483647.0));
     else
         wm_store(view->data, offset, view->type, (float)x);
+}
+
+WM_INLINE double wm_get_wide(const wm_view *view, i32 group, i32 row, i32 col) {
+    return wm_load_wide(view, wm_offset(view, group, row, col));
 }
 
 WM_INLINE float wm_get(const wm_view *view, i32 group, i32 row, i32 col) {
@@ -66,7 +80,7 @@ WM_INLINE void wm_set(const wm_view *view, i32 group, i32 row, i32 col, float x)
 
 /* Whether every row starts on 16 bytes, with adjacent columns. */
 WM_INLINE bool wm_is_vector(const wm_view *view, i32 type) {
-    const u64 strides = (u64)(view->group_stride | view->row_stride) * (u64)wm_type_bytes(type);
+    const u64 strides = (u64)(view->group_stride | view->line_stride | view->row_stride) * (u64)wm_type_bytes(type);
     return view->col_stride == 1 && ((u64)view->data | strides) % 16 == 0;
 }
 

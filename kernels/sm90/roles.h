@@ -2,10 +2,10 @@
  * has defined consume(). Each cluster is one worker of the schedule. */
 #pragma once
 #include "parts/copiers.h"
+#include "parts/im2col_loader.h"
 #include "parts/quantizer.h"
 #include "parts/scale_loaders.h"
 #include "parts/scheduler.h"
-#include "parts/tma_loader.h"
 
 WM_INLINE i32 first_step_of(const wm_sm90_params *p, u32 rank) {
     return (i32)(((u32)p->last_step + 1) * rank / p->gemm.split);
@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(SHAPE.threads, SHAPE.resident)
             tma_prefetch_map(&p.b_map);
         if (TMA_LOADS_A)
             tma_prefetch_map(&p.a_map);
-        if (SPEC.staging)
+        if (SPEC.staging && (!SPEC.pass || p.d_is_matrix))
             tma_prefetch_map(&p.d_map);
     }
     /* Nobody may use a barrier, here or in the other block of a pair, before it is initialised. */
@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(SHAPE.threads, SHAPE.resident)
             GIVE_UP_REGISTERS(wm_max(24, SHAPE.loader_registers));
         if (helper == 0) {
             if (USES_TMA && elect_one())
-                load_operands(&b);
+                SPEC.pass ? load_windows(&b) : load_operands(&b);
         } else if (helper == 2) {
             schedule_tiles(&b);
         } else if (helper == 1) {

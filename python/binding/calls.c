@@ -18,6 +18,7 @@ DEFINE_OPERATION(fp8_gemm);
 DEFINE_OPERATION(gemm);
 DEFINE_OPERATION(grouped_gemm);
 DEFINE_OPERATION(prenorm_gemm);
+DEFINE_OPERATION(conv2d);
 
 static PyObject *list_plans(const call *c, const char *arch) {
     size_t total = 0;

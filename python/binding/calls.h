@@ -9,7 +9,8 @@ typedef struct {
     wm_status (*compile)(const void *args, const wm_options *options, const char *arch, wm_kernel_info *info);
 } operation;
 
-extern const operation fp8_gemm_operation, gemm_operation, grouped_gemm_operation, prenorm_gemm_operation;
+extern const operation fp8_gemm_operation, gemm_operation, grouped_gemm_operation, prenorm_gemm_operation,
+    conv2d_operation;
 
 typedef struct {
     const operation *operation;

@@ -120,6 +120,38 @@ static PyObject *prenorm_gemm(PyObject *module, PyObject *const *v, Py_ssize_t c
     return finish_call(&c);
 }
 
+/* A tuple of two integers. */
+static bool read_pair(PyObject *object, const char *name, int64_t *pair) {
+    return has_count(PyTuple_Size(object), 2) && read_integer(PyTuple_GetItem(object, 0), name, &pair[0]) &&
+           read_integer(PyTuple_GetItem(object, 1), name, &pair[1]);
+}
+
+static PyObject *conv2d(PyObject *module, PyObject *const *v, Py_ssize_t count) {
+    (void)module;
+    formula f;
+    wm_conv2d_args x = {sizeof x, .alpha = &f.alpha, .beta = &f.beta};
+    call c = {&conv2d_operation, &x, .first = &x.x};
+    if (!has_count(count, 13) || !read_small_integer(v[0], "pass", &x.pass) ||
+        !read_tensor(c.first_object = v[1], "x", &x.x) || !read_tensor(v[2], "w", &x.w) ||
+        !read_tensor(v[3], "y", &x.y) || !read_tensor(v[4], "c", &x.c) || !read_tensor(v[5], "bias", &x.bias) ||
+        !read_pair(v[6], "stride", x.stride) || !read_pair(v[7], "padding", x.padding) ||
+        !read_pair(v[8], "dilation", x.dilation) || !read_formula(v[9], &f) ||
+        !read_small_integer(v[10], "split_k_mode", &x.split_k_mode) ||
+        !read_integer(v[11], "split_k_slices", &x.split_k_slices) || !read_options(v[12], &c.options, &c.inquiry))
+        return NULL;
+    x.slope = f.slope;
+    x.activation = f.activation;
+    x.flags = (uint32_t)f.flags;
+    if (c.inquiry) {
+        x.workspace_bytes = INT64_MAX;
+    } else if (x.x.device == WM_CUDA) {
+        const wm_status status = wm_conv2d_workspace(&x, &c.options, &x.workspace_bytes);
+        if (status != WM_OK)
+            return raise_status(status);
+    }
+    return finish_call_with_workspace(&c, x.workspace_bytes, &x.workspace);
+}
+
 static PyObject *pad_offsets(PyObject *module, PyObject *const *v, Py_ssize_t count) {
     (void)module;
     wm_pad_offsets_args x = WM_INIT(wm_pad_offsets_args);
@@ -137,12 +169,12 @@ static PyObject *quantize(PyObject *module, PyObject *const *v, Py_ssize_t count
     (void)module;
     wm_quantize_args x = WM_INIT(wm_quantize_args);
     wm_options options;
-    PyObject *data_object;
+    PyObject *x_object, *data_object;
     void *stream;
-    if (!has_count(count, 6) || !read_tensor(v[0], "x", &x.x) ||
+    if (!has_count(count, 6) || !read_operand(v[0], "x", "x_scale", &x.x, &x.x_scale, &x_object) ||
         !read_operand(v[1], "data", "scale", &x.data, &x.scale, &data_object) ||
         !read_integer(v[2], "block[0]", &x.block_rows) || !read_integer(v[3], "block[1]", &x.block_cols) ||
-        !read_options(v[5], &options, NULL) || !current_stream(v[0], &x.x, &stream))
+        !read_options(v[5], &options, NULL) || !current_stream(x_object, &x.x, &stream))
         return NULL;
     x.flags = v[4] == Py_True ? WM_POWER_OF_TWO_SCALES : 0;
     CALL_OR_RAISE(wm_quantize(&x, &options, stream));
@@ -166,10 +198,10 @@ static PyObject *version(PyObject *module, PyObject *const *v, Py_ssize_t count)
 }
 
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL}
-static PyMethodDef methods[] = {METHOD(fp8_gemm),           METHOD(gemm),           METHOD(grouped_gemm),
-                                METHOD(grouped_gemm_table), METHOD(prenorm_gemm),   METHOD(pad_offsets),
-                                METHOD(quantize),           METHOD(convert_scales), METHOD(prepare),
-                                METHOD(add_bundle),         METHOD(version),        {NULL, NULL, 0, NULL}};
+static PyMethodDef methods[] = {
+    METHOD(fp8_gemm),   METHOD(gemm),        METHOD(grouped_gemm), METHOD(grouped_gemm_table), METHOD(prenorm_gemm),
+    METHOD(conv2d),     METHOD(pad_offsets), METHOD(quantize),     METHOD(convert_scales),     METHOD(prepare),
+    METHOD(add_bundle), METHOD(version),     {NULL, NULL, 0, NULL}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "warpmill._core", .m_methods = methods};
 

@@ -1,6 +1,7 @@
 """Tensor-core matrix kernels for mixture-of-experts models. Importing it loads neither torch nor CUDA."""
 
 from warpmill import _core, deep_gemm, flashinfer
+from warpmill._conv import conv2d, conv2d_dgrad, conv2d_wgrad
 from warpmill._emit import emit
 from warpmill._fp8_gemm import fp8_gemm
 from warpmill._gemm import gemm
@@ -8,7 +9,7 @@ from warpmill._grouped import grouped_gemm, grouped_gemm_table
 from warpmill._inspect import Kernel, Plan, plans, precompile
 from warpmill._prenorm import prenorm_gemm
 from warpmill._prepare import add_bundle, prepare
-from warpmill._scales import column_major_scales, pack_ue8m0, quantize, unpack_ue8m0
+from warpmill._scales import column_major_scales, pack_ue8m0, quantize, requantize, unpack_ue8m0
 from warpmill._segments import k_grouped_gemm, pad_offsets, segment_gemm
 from warpmill._types import BAD_COUNT, BAD_ID, BAD_OFFSET, BAD_PROBLEM, BAD_SCALE
 
@@ -23,6 +24,9 @@ __all__ = [
     "Plan",
     "add_bundle",
     "column_major_scales",
+    "conv2d",
+    "conv2d_dgrad",
+    "conv2d_wgrad",
     "deep_gemm",
     "emit",
     "flashinfer",
@@ -38,6 +42,7 @@ __all__ = [
     "prenorm_gemm",
     "prepare",
     "quantize",
+    "requantize",
     "segment_gemm",
     "unpack_ue8m0",
 ]

@@ -54,11 +54,27 @@ def grouped_gemm_table(
     /,
 ) -> None: ...
 def prenorm_gemm(a: Tensor, b: Tensor, d: Tensor, squares: Tensor, options: Options, /) -> None: ...
+def conv2d(
+    which: int,
+    x: Tensor,
+    w: Tensor,
+    y: Tensor,
+    c: Tensor | None,
+    bias: Tensor | None,
+    stride: tuple[int, int],
+    padding: tuple[int, int],
+    dilation: tuple[int, int],
+    formula: Formula,
+    split_k_mode: int,
+    split_k_slices: int | None,
+    options: Options,
+    /,
+) -> None: ...
 def pad_offsets(
     offsets: Tensor, multiple: int, padded: Tensor, row_map: Tensor | None, status: Tensor | None, /
 ) -> None: ...
 def quantize(
-    x: Tensor, out: Operand, block_rows: int, block_cols: int, power_of_two: bool, options: Options, /
+    x: Operand | Tensor, out: Operand, block_rows: int, block_cols: int, power_of_two: bool, options: Options, /
 ) -> None: ...
 def convert_scales(source: Tensor, to: Tensor, status: Tensor | None, /) -> None: ...
 def prepare(

@@ -42,7 +42,7 @@ def _inquire(function: Callable[..., object], compiles: bool, arch: str | None, 
 def plans(function: Callable[..., object], /, *args: Any, arch: str | None = None, **kwargs: Any) -> list[Plan]:
     """The plans for `function(*args, **kwargs)`: first the one it would run, then the others by estimate.
 
-    `function` is any of this package's GEMMs. With `arch`, such as "sm_90a", no GPU is needed.
+    `function` is any of this package's GEMMs or convolutions. With `arch`, such as "sm_90a", no GPU is needed.
     """
     return [Plan(*fields) for fields in _inquire(function, False, arch, *args, **kwargs)]
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from warpmill import _core
 from warpmill._attributes import require_tensor
+from warpmill._settings import data_of
 from warpmill._types import NO_PDL, SCALE_BLOCK, Operand
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def aligned_operand(x: Tensor) -> Operand:
 
 
 def quantize(
-    x: Tensor,
+    x: Operand | Tensor,
     block: tuple[int, int] = (1, SCALE_BLOCK),
     *,
     dtype: torch.dtype | None = None,
@@ -51,20 +52,29 @@ def quantize(
     """Quantises `x` [(G,) R, C] to `(data, scale)`, with one FP32 scale for each block of rows by columns.
 
     Use (1, 128) for activations, (128, 128) for weights and (128, 1) for scales per channel. `dtype` is
-    torch.float8_e4m3fn unless given. `out` is a (data, scale) pair to fill, in any strides.
+    torch.float8_e4m3fn unless given. `out` is a (data, scale) pair to fill, in any strides. `x` may itself be
+    such a pair, in the same blocks, to requantise it.
     """
     import torch
 
     if not isinstance(block, (tuple, list)) or len(block) != 2 or not all(isinstance(n, int) and n > 0 for n in block):
         raise ValueError(f"block is {block!r}: it must be two positive integers")
     if out is None:
-        rows, cols = _matrices(x, "x").shape[-2:]
-        scale = _empty_scales(x, -(-rows // block[0]), -(-cols // block[1]), torch.float32, column_major_scales)
-        out = x.new_empty(x.shape, dtype=dtype or torch.float8_e4m3fn), scale
+        like = _matrices(data_of(x, "x"), "x")
+        rows, cols = like.shape[-2:]
+        scale = _empty_scales(like, -(-rows // block[0]), -(-cols // block[1]), torch.float32, column_major_scales)
+        out = like.new_empty(like.shape, dtype=dtype or torch.float8_e4m3fn), scale
     elif dtype is not None and dtype != require_tensor(out[0], "data").dtype:
         raise ValueError(f"dtype is {dtype}: it must be left out or be that of out, {out[0].dtype}")
     _core.quantize(x, out, block[0], block[1], bool(power_of_two), (0 if pdl else NO_PDL, sm_budget, None, None))
     return out
+
+
+def requantize(operand: Operand, block: tuple[int, int] = (1, SCALE_BLOCK)) -> Operand:
+    """The same FP8 matrix with scales that are powers of two, as SM100's own kernels need. Values are rounded again."""
+    if not isinstance(operand, (tuple, list)):
+        raise TypeError(f"operand is a {type(operand).__name__}: it must be a (data, scale) pair")
+    return quantize(operand, block, dtype=data_of(operand, "operand").dtype, power_of_two=True)
 
 
 def _convert(scale: Tensor, cols: int, dtype: torch.dtype, out: Tensor | None, status: Tensor | None = None) -> Tensor:

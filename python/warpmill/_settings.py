@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, TypedDict
 
 from warpmill._attributes import require_tensor
-from warpmill._types import BATCH_INVARIANT, CONSTANT_WEIGHTS, NO_PDL, TF32, Formula, Options
+from warpmill._types import BATCH_INVARIANT, CONSTANT_WEIGHTS, NO_PDL, SCALES_ARE_POWERS_OF_TWO, TF32, Formula, Options
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -26,6 +26,7 @@ class Settings(TypedDict, total=False):
     pdl: bool
     constant_weights: bool
     batch_invariant: bool
+    power_of_two_scales: bool
 
 
 def options_of(
@@ -34,12 +35,14 @@ def options_of(
     pdl: bool = True,
     constant_weights: bool = False,
     batch_invariant: bool = False,
+    power_of_two_scales: bool = False,
     _inquiry: object = None,
 ) -> Options:
     flags = (
         (0 if pdl else NO_PDL)
         | (CONSTANT_WEIGHTS if constant_weights else 0)
         | (BATCH_INVARIANT if batch_invariant else 0)
+        | (SCALES_ARE_POWERS_OF_TWO if power_of_two_scales else 0)
     )
     return flags, sm_budget, plan, _inquiry
 

@@ -12,6 +12,18 @@ static wm_status read_size(const char *flag, const char *text, int64_t *value) {
     return WM_OK;
 }
 
+static wm_status read_pair(const char *flag, const char *text, int64_t *pair) {
+    const char *at = text;
+    bool is_read = wm_read_number(&at, INT32_MAX, &pair[0]);
+    pair[1] = pair[0];
+    if (is_read && wm_skip(&at, ","))
+        is_read = wm_read_number(&at, INT32_MAX, &pair[1]);
+    if (!is_read || *at)
+        return WM_INVALID("%s is \"%s\": it must be one or two whole numbers from 0 to %d, with a comma between", flag,
+                          text, INT32_MAX);
+    return WM_OK;
+}
+
 static wm_status read_choice(const char *flag, const char *text, const wm_choices *from, int32_t *value) {
     for (*value = 0; *value < (int32_t)WM_COUNT(from->words); ++*value)
         if (from->words[*value] && !strcmp(text, from->words[*value]))
@@ -32,6 +44,8 @@ static wm_status apply(const wm_flag *f, const char *rest, wm_words *words) {
     const char *value = *rest ? rest + 1 : *words->next++;
     if (f->size)
         return read_size(f->name, value, f->size);
+    if (f->pair)
+        return read_pair(f->name, value, f->pair);
     if (f->choice)
         return read_choice(f->name, value, f->from, f->choice);
     *f->text = value;

@@ -13,7 +13,7 @@ typedef struct {
     const char *words[12], *rule;
 } wm_choices;
 
-/* Exactly one of `size`, `choice`, `text`, `is_set` and `bits` says where the flag goes. */
+/* Exactly one of `size`, `pair`, `choice`, `text`, `is_set` and `bits` says where the flag goes. */
 typedef struct {
     const char *name; /* NULL if the flag is not on offer */
     int64_t *size;
@@ -22,6 +22,7 @@ typedef struct {
     const char **text;
     bool *is_set;
     uint32_t *bits, bit;
+    int64_t *pair; /* two sizes with a comma between, or one for both */
 } wm_flag;
 
 /* If the next word is one of the flags, reads it as "--name value" or "--name=value", and moves past it. */

@@ -1,5 +1,6 @@
-/* GEMM on the CPU. Threads share tiles by the GPU's scheduler; each widens one step of a tile to FP32 or FP64, in
- * cache, and multiplies it in loops that the compiler vectorises. A row's bits depend on nothing but that row. */
+/* GEMM and convolution on the CPU. Threads share tiles by the GPU's scheduler; each widens one step of a tile to FP32
+ * or FP64, in cache, and multiplies it in loops that the compiler vectorises. A row's bits depend on nothing but that
+ * row. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -67,16 +68,57 @@ static void widen(const wm_view *view, const float *fp8_values, i64 offset, int 
 /* Spare columns repeat the last, and are not stored. */
 static int column_of(const wm_gemm_params *p, wm_tile tile, int n) { return wm_min(tile.col + n, p->schedule.n - 1); }
 
+/* Where a step of a convolution's operand lies. */
+typedef struct {
+    const wm_gemm_params *p;
+    bool of_a;
+    wm_window window;
+    wm_spot spots[SCALE_BLOCK];
+    int depth;
+} gathering;
+
+static void start_gathering(const wm_gemm_params *p, bool of_a, wm_tile tile, int first_k, int depth, gathering *g) {
+    const i32 pass = p->conv.shape.pass;
+    g->p = p;
+    g->of_a = of_a;
+    g->depth = pass ? depth : 0;
+    if (pass)
+        g->window = wm_window_of(&p->conv, pass, tile.group);
+    for (int k = 0; k < g->depth; k++)
+        g->spots[k] = wm_depth_spot(&p->conv, pass, &g->window, of_a ? &p->a : &p->b, of_a, first_k + k);
+}
+
+/* Like widen. One of `narrow` and `wide` is NULL. */
+static void gather(const gathering *g, int row, float *narrow, double *wide, ptrdiff_t pitch) {
+    const wm_gemm_params *p = g->p;
+    const wm_spot spot = wm_row_spot(&p->conv, p->conv.shape.pass, &g->window, g->of_a ? &p->a : &p->b, g->of_a, row);
+    for (int k = 0; k < g->depth; k++) {
+        const double value = wm_gathered(p, g->of_a, spot, g->spots[k]);
+        if (narrow)
+            narrow[k * pitch] = (float)value;
+        else
+            wide[k * pitch] = value;
+    }
+}
+
 static void multiply_step(const job *j, const wm_gemm_params *p, wm_tile tile, int first_k, int depth,
                           narrow_workspace *w) {
+    gathering g;
+    start_gathering(p, false, tile, first_k, depth, &g);
     for (int n = 0; n < TILE_N; n++) {
         const int col = column_of(p, tile, n);
-        widen(&p->b, j->b_values, wm_offset(&p->b, tile.group, col, first_k), depth, &w->b[0][n], TILE_N);
+        if (g.depth)
+            gather(&g, col, &w->b[0][n], NULL, TILE_N);
+        else
+            widen(&p->b, j->b_values, wm_offset(&p->b, tile.group, col, first_k), depth, &w->b[0][n], TILE_N);
         w->b_scales[n] = wm_b_scale(p, tile.group, col, first_k);
     }
+    start_gathering(p, true, tile, first_k, depth, &g);
     for (int m = 0; m < tile.rows; m++) {
         const float scale = wm_a_scale(p, tile.group, tile.row + m, first_k);
-        if (wm_quantizes_a(p)) {
+        if (g.depth) {
+            gather(&g, tile.row + m, w->a, NULL, 1);
+        } else if (wm_quantizes_a(p)) {
             for (int k = 0; k < depth; k++)
                 w->a[k] = wm_a_value(p, tile.group, tile.row + m, first_k + k, scale);
         } else {
@@ -91,11 +133,19 @@ static void multiply_step(const job *j, const wm_gemm_params *p, wm_tile tile, i
 }
 
 static void multiply_wide_step(const wm_gemm_params *p, wm_tile tile, int first_k, int depth, wide_workspace *w) {
-    for (int n = 0; n < TILE_N; n++)
-        for (int k = 0; k < depth; k++)
+    gathering g;
+    start_gathering(p, false, tile, first_k, depth, &g);
+    for (int n = 0; n < TILE_N; n++) {
+        if (g.depth)
+            gather(&g, column_of(p, tile, n), NULL, &w->b[0][n], TILE_N);
+        for (int k = g.depth; k < depth; k++)
             w->b[k][n] = wm_get_wide(&p->b, tile.group, column_of(p, tile, n), first_k + k);
+    }
+    start_gathering(p, true, tile, first_k, depth, &g);
     for (int m = 0; m < tile.rows; m++) {
-        for (int k = 0; k < depth; k++)
+        if (g.depth)
+            gather(&g, tile.row + m, NULL, w->a, 1);
+        for (int k = g.depth; k < depth; k++)
             w->a[k] = wm_get_wide(&p->a, tile.group, tile.row + m, first_k + k);
         multiply_wide_row(w, depth, w->sums[m]);
     }
@@ -104,6 +154,7 @@ static void multiply_wide_step(const wm_gemm_params *p, wm_tile tile, int first_
 static void compute_tile(const job *j, wm_tile tile, workspace *w) {
     const wm_gemm_params p = wm_params_of_tile(&j->p, j->p.tiling.layout, tile);
     const bool is_wide = wm_sums_in_fp64(p.a.type);
+    wm_fit_to_phase(&p.conv, p.conv.shape.pass, &tile);
     const int end = tile.first_k + tile.depth;
     if (is_wide) {
         memset(w->wide.sums, 0, tile.rows * sizeof w->wide.sums[0]);

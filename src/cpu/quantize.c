@@ -4,17 +4,18 @@
 #include "shared/elements.h"
 
 static void quantize_block(const wm_quantize_params *p, wm_patch block) {
+    const float given = wm_given_scale(p, block);
     float peak = 0;
     for (int row = block.row; row < block.row + block.rows; row++)
         for (int col = block.col; col < block.col + block.cols; col++) {
-            const float size = fabsf(wm_get(&p->x, block.group, row, col));
+            const float size = fabsf(given * wm_get(&p->x, block.group, row, col));
             peak = size > peak ? size : peak;
         }
     const float scale = wm_block_scale(peak, p->data.type, p->power_of_two), factor = 1.0F / scale;
     wm_set(&p->scale, block.group, block.row / p->block_rows, block.col / p->block_cols, scale);
     for (int row = block.row; row < block.row + block.rows; row++)
         for (int col = block.col; col < block.col + block.cols; col++)
-            wm_set(&p->data, block.group, row, col, wm_get(&p->x, block.group, row, col) * factor);
+            wm_set(&p->data, block.group, row, col, given * wm_get(&p->x, block.group, row, col) * factor);
 }
 
 static void quantize_share(void *context, int worker, int workers) {

@@ -24,6 +24,7 @@
     F(cuKernelSetAttribute)                                                                                            \
     F(cuKernelGetAttribute)                                                                                            \
     F(cuTensorMapEncodeTiled)                                                                                          \
+    F(cuTensorMapEncodeIm2col)                                                                                         \
     F(cuLaunchKernelEx)                                                                                                \
     F(cuMemAlloc)                                                                                                      \
     F(cuMemFree)                                                                                                       \

@@ -143,29 +143,6 @@ wm_status wm_driver_load(int index, const void *cubin, wm_kernel_needs needs, wm
     return status;
 }
 
-wm_status wm_driver_map(const wm_view *view, wm_map_shape shape, wm_tensor_map *map) {
-    _Static_assert(sizeof(CUtensorMap) == sizeof(wm_tensor_map), "the kernels' tensor map is not the driver's");
-    const cuuint64_t bytes = (cuuint64_t)wm_type_bytes(view->type), box_bytes = bytes * (cuuint64_t)shape.box_cols;
-    /* A dimension of size 1 has stride 0 in a view, and TMA wants a real one. */
-    const cuuint64_t row_bytes =
-        view->row_stride ? (cuuint64_t)view->row_stride * bytes : ((cuuint64_t)shape.cols * bytes + 15) / 16 * 16;
-    const cuuint64_t sizes[] = {(cuuint64_t)shape.cols, (cuuint64_t)shape.rows, (cuuint64_t)shape.groups};
-    const cuuint64_t strides[] = {row_bytes, view->group_stride ? (cuuint64_t)view->group_stride * bytes : row_bytes};
-    const cuuint32_t box[] = {(cuuint32_t)shape.box_cols, (cuuint32_t)shape.box_rows, 1}, steps[] = {1, 1, 1};
-    const CUtensorMapSwizzle swizzle = !shape.swizzles    ? CU_TENSOR_MAP_SWIZZLE_NONE
-                                       : box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
-                                       : box_bytes == 64  ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                          : CU_TENSOR_MAP_SWIZZLE_32B;
-    /* As TFLOAT32, TMA rounds what it loads. wgmma would only cut the low bits off. */
-    const CUtensorMapDataType type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                                     : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                                  : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
-    return WM_CUDA_CALL(cuTensorMapEncodeTiled, (CUtensorMap *)map, type, 3, view->data, sizes, strides, box, steps,
-                        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                        shape.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-}
-
 wm_status wm_driver_launch(wm_kernel *kernel, const wm_launch *launch, void *params, void *stream) {
     CUlaunchAttribute attributes[2];
     unsigned count = 0;

@@ -35,6 +35,15 @@ typedef struct {
 
 wm_status wm_driver_map(const wm_view *view, wm_map_shape shape, wm_tensor_map *map);
 
+/* Maps images for TMA's im2col mode, in swizzled lines. Pairs are down and across. Windows are `strides` apart, and
+ * their corners run from `first_corner` to `last_corner` past the last pixel. */
+typedef struct {
+    int32_t images, channels, sizes[2], strides[2], first_corner[2], last_corner[2], box_pixels, box_channels;
+    bool reads_ahead;
+} wm_pixel_map_shape;
+
+wm_status wm_driver_map_pixels(const wm_view *view, const wm_pixel_map_shape *shape, wm_tensor_map *map);
+
 typedef struct {
     int32_t blocks, cluster_blocks, threads, shared_bytes;
     bool uses_pdl;

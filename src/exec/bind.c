@@ -1,29 +1,46 @@
 #include "exec/bind.h"
 
 #include "base/error.h"
-#include "driver/driver.h"
+#include "exec/bind_conv.h"
 #include "shared/sm90_shape.h"
 
+wm_status wm_map_with_end(const wm_view *view, wm_map_shape shape, wm_tensor_map *map, wm_tensor_map *end_map) {
+    WM_TRY(wm_driver_map(view, shape, map));
+    shape.box_rows = shape.rows % shape.box_rows;
+    return end_map && shape.box_rows ? wm_driver_map(view, shape, end_map) : WM_OK;
+}
+
+wm_status wm_map_results(const wm_view *d, i32 groups, const wm_problem *problem, const wm_plan *plan,
+                         wm_sm90_params *p) {
+    const i32 cols = wm_sm90_shape_of(plan->spec).chunk_cols;
+    return wm_driver_map(d, (wm_map_shape){groups, problem->m, problem->n, 16, cols, cols % 32 == 0, false}, &p->d_map);
+}
+
 /* Maps an operand whose lines run across K. kernels/parts/tma_loader.h explains the form for groups of K. */
-static wm_status map_transposed(const wm_problem *problem, wm_view view, wm_map_shape shape, wm_tensor_map *map) {
+static wm_status map_transposed(const wm_problem *problem, wm_view view, wm_map_shape shape, i32 square,
+                                wm_tensor_map *map) {
     const bool groups_k = wm_groups_k(problem->layout);
     view.row_stride = view.col_stride;
     if (groups_k)
         view.group_stride = view.col_stride;
-    const wm_map_shape across = {
-        groups_k ? shape.cols : shape.groups, groups_k ? 64 : shape.cols, shape.rows, 64, 64, true, shape.reads_ahead};
+    const wm_map_shape across = {groups_k ? shape.cols : shape.groups,
+                                 groups_k ? shape.box_cols : shape.cols,
+                                 shape.rows,
+                                 shape.box_cols,
+                                 square,
+                                 true,
+                                 shape.reads_ahead};
     return wm_driver_map(&view, across, map);
 }
 
-static wm_status map_operand(const wm_problem *problem, const wm_view *view, bool is_transposed, wm_map_shape shape,
+/* `square` is 0 unless it is transposed. */
+static wm_status map_operand(const wm_problem *problem, const wm_view *view, i32 square, wm_map_shape shape,
                              wm_tensor_map *map, wm_tensor_map *end_map) {
     if (!view->group_stride)
         shape.groups = 1;
-    if (is_transposed)
-        return map_transposed(problem, *view, shape, map);
-    WM_TRY(wm_driver_map(view, shape, map));
-    shape.box_rows = shape.rows % shape.box_rows;
-    return end_map && shape.box_rows ? wm_driver_map(view, shape, end_map) : WM_OK;
+    if (square)
+        return map_transposed(problem, *view, shape, square, map);
+    return wm_map_with_end(view, shape, map, end_map);
 }
 
 wm_status wm_bind_sm90(const wm_problem *problem, const wm_plan *plan, wm_sm90_params *p) {
@@ -39,16 +56,17 @@ wm_status wm_bind_sm90(const wm_problem *problem, const wm_plan *plan, wm_sm90_p
     p->loads_early = problem->constant_weights;
     p->evict = c->evict;
     p->keeps_pace = c->pace;
+    if (spec->pass)
+        return wm_map_conv(problem, plan, p);
 
     const wm_map_shape a_shape = {groups, m, k, p->box_rows, shape.step_depth, true, c->ahead};
     const wm_map_shape b_shape = {p->gemm.schedule.weights,         n,    k,       c->tile_n >> (c->pair == PAIR_DOWN),
                                   shape.step_depth / shape.b_boxes, true, c->ahead};
-    const wm_map_shape d_shape = {
-        wm_stacks_outputs(problem->layout) ? groups : 1, m, n, 16, shape.chunk_cols, shape.chunk_cols % 32 == 0, false};
     if (!wm_quantizes(problem) && !spec->a_by_threads)
-        WM_TRY(map_operand(problem, &p->gemm.a, spec->a_transposed, a_shape, &p->a_map,
+        WM_TRY(map_operand(problem, &p->gemm.a, spec->a_transposed * shape.square, a_shape, &p->a_map,
                            wm_rows_are_aligned(problem->layout) ? &p->a_end_map : NULL));
     if (!spec->b_by_threads)
-        WM_TRY(map_operand(problem, &p->gemm.b, spec->b_transposed, b_shape, &p->b_map, &p->b_end_map));
-    return spec->staging ? wm_driver_map(&p->gemm.d, d_shape, &p->d_map) : WM_OK;
+        WM_TRY(map_operand(problem, &p->gemm.b, spec->b_transposed * shape.square, b_shape, &p->b_map, &p->b_end_map));
+    return spec->staging ? wm_map_results(&p->gemm.d, wm_stacks_outputs(problem->layout) ? groups : 1, problem, plan, p)
+                         : WM_OK;
 }

@@ -46,6 +46,7 @@ static wm_status set_up(int index, wm_gpu *gpu) {
     if (device->arch < 80)
         return WM_FAIL(WM_UNSUPPORTED, "device %d is %s (sm_%d): sm_80 or later is needed", index, device->name,
                        device->arch);
+    WM_TRY(wm_follow_environment(device, true));
     pthread_mutex_init(&gpu->lock, NULL);
     wm_tune_target(&gpu->target);
     return WM_OK;
@@ -76,15 +77,27 @@ wm_status wm_gpu_get(int index, wm_gpu **gpu) {
 
 const wm_target *wm_gpu_target(const wm_gpu *gpu) { return &gpu->target; }
 
+wm_status wm_find_target(const char *arch, int index, wm_target *target) {
+    wm_gpu *gpu;
+    *target = (wm_target){.tuning = {0}};
+    WM_TRY(arch ? wm_device_preset(arch, &target->device) : wm_gpu_get(index, &gpu));
+    if (arch)
+        return wm_follow_environment(&target->device, false);
+    *target = gpu->target;
+    return WM_OK;
+}
+
 static wm_status build_and_load(const wm_gpu *gpu, const wm_spec *spec, wm_kernel **kernel) {
     const wm_device *device = &gpu->target.device;
-    wm_kernel_needs needs = {.shared_bytes = spec->kernel == KERNEL_SHRINK ? device->shared_bytes : 0};
-    if (wm_is_sm90(spec->kernel)) {
+    const bool has_own_size =
+        spec->kernel == KERNEL_SHRINK || spec->kernel == KERNEL_PORTABLE || spec->kernel == KERNEL_STEM;
+    wm_kernel_needs needs = {.shared_bytes = has_own_size ? device->shared_bytes : 0};
+    if (wm_is_pipelined(spec->kernel)) {
         const wm_sm90_shape shape = wm_sm90_shape_of(*spec);
         needs = (wm_kernel_needs){device->shared_bytes, shape.consumer_registers ? shape.entry_registers : 0, true};
     }
     wm_built_kernel built;
-    WM_TRY(wm_jit_build(spec, device->arch, wm_driver_version(), &built));
+    WM_TRY(wm_jit_build(spec, wm_code_of(device), wm_driver_version(), &built));
     const wm_status status = wm_driver_load(gpu->index, built.binary.cubin, needs, kernel);
     free(built.binary.storage);
     return status;

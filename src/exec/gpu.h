@@ -10,6 +10,9 @@ typedef struct wm_gpu wm_gpu;
 wm_status wm_gpu_get(int index, wm_gpu **gpu);
 const wm_target *wm_gpu_target(const wm_gpu *gpu);
 
+/* The usual card of `arch`; or if that is NULL, a copy of the target of GPU `index`. */
+wm_status wm_find_target(const char *arch, int index, wm_target *target);
+
 /* Compiles and loads the kernel on first use. */
 wm_status wm_gpu_kernel(wm_gpu *gpu, const wm_spec *spec, wm_kernel **kernel);
 

@@ -33,9 +33,9 @@ static wm_status launch_gemm_in_context(wm_gpu *gpu, const wm_queue *queue, cons
     }
     wm_sm90_params bound = {.gemm = *params};
     bound.gemm.tiling = wm_plan_schedule(problem, &plan, &bound.gemm.schedule);
-    bound.gemm.split = wm_max(1, plan.config.split);
+    bound.gemm.split = plan.jobs ? plan.jobs : wm_max(1, plan.config.split);
 
-    const bool is_sm90 = wm_is_sm90(plan.spec.kernel);
+    const bool is_sm90 = wm_is_pipelined(plan.spec.kernel);
     const wm_launch launch = {plan.workers * plan.cluster_blocks, plan.cluster_blocks, plan.threads, plan.shared_bytes,
                               uses_pdl(queue, gpu)};
     if (is_sm90)
@@ -74,8 +74,8 @@ static wm_status launch_plain(const wm_queue *queue, const wm_spec *spec, i64 pi
 }
 
 wm_spec wm_quantize_spec(i32 rows, i32 cols, i32 x_type, i32 data_type) {
-    const bool has_own_kernel =
-        (cols == SCALE_BLOCK && (rows == 1 || rows == SCALE_BLOCK)) || (cols == 1 && rows == SCALE_BLOCK);
+    const bool has_own_kernel = !wm_is_fp8(x_type) && ((cols == SCALE_BLOCK && (rows == 1 || rows == SCALE_BLOCK)) ||
+                                                       (cols == 1 && rows == SCALE_BLOCK));
     return (wm_spec){.kernel = KERNEL_QUANTIZE,
                      .tile_m = has_own_kernel ? rows : 0,
                      .tile_n = has_own_kernel ? cols : 0,

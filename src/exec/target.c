@@ -1,12 +1,23 @@
 #include "exec/target.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/error.h"
 #include "driver/driver.h"
 #include "exec/tuning_file.h"
 #include "jit/bundles.h"
 #include "jit/jit.h"
+
+wm_status wm_follow_environment(wm_device *device, bool is_real) {
+    const char *native = wm_environment("WARPMILL_NATIVE_SM100"),
+               *arch = is_real ? wm_environment("WARPMILL_STAND_IN") : NULL;
+    if (native && strcmp(native, "0") != 0 && strcmp(native, "1") != 0)
+        return WM_INVALID("WARPMILL_NATIVE_SM100 is \"%s\": it must be 0 or 1", native);
+    device->opts_in_to_tmem = native && *native == '1';
+    const wm_status status = arch ? wm_stand_in_for(arch, device) : WM_OK;
+    return status == WM_OK ? WM_OK : WM_FAIL(status, "WARPMILL_STAND_IN is \"%s\": %s", arch, wm_last_error());
+}
 
 void wm_tune_target(wm_target *target) {
     /* A bad file only costs speed. `warpmill info` shows the reason. */
@@ -37,7 +48,7 @@ static wm_status prefer_bundled(const wm_problem *problem, const wm_device *devi
     WM_TRY(wm_list_plans(problem, device, &plans, &count));
     for (const wm_plan *other = plans; other < plans + count; other++)
         if ((other->config.kernel != KERNEL_GENERAL || plan->config.kernel == KERNEL_GENERAL) &&
-            is_bundled(problem, other, device->arch)) {
+            is_bundled(problem, other, wm_code_of(device))) {
             *plan = *other;
             plan->reason = "with no compiler, it is the best that a bundle holds";
             *is_tuned = false;
@@ -55,7 +66,7 @@ wm_status wm_target_plan(const wm_target *target, const wm_problem *problem, con
     *is_tuned = wm_choose_plan(target, problem, plan);
     /* The compiler is sought last, because loading it takes far longer than a bundled kernel does. */
     wm_compiler_info compiler;
-    if (!wm_first_bundle() || is_bundled(problem, plan, target->device.arch) ||
+    if (!wm_first_bundle() || is_bundled(problem, plan, wm_code_of(&target->device)) ||
         wm_compiler_find(wm_driver_version(), &compiler) == WM_OK)
         return WM_OK;
     return prefer_bundled(problem, &target->device, plan, is_tuned);

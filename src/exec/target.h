@@ -9,6 +9,9 @@ typedef struct {
     wm_tuning tuning;
 } wm_target;
 
+/* Applies WARPMILL_NATIVE_SM100, and to a real GPU, WARPMILL_STAND_IN. */
+wm_status wm_follow_environment(wm_device *device, bool is_real);
+
 /* Reads the tuning file of a target whose device is set. */
 void wm_tune_target(wm_target *target);
 

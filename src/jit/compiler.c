@@ -19,6 +19,8 @@
     F(nvrtcDestroyProgram)                                                                                             \
     F(nvrtcGetProgramLogSize)                                                                                          \
     F(nvrtcGetProgramLog)                                                                                              \
+    F(nvrtcGetPTXSize)                                                                                                 \
+    F(nvrtcGetPTX)                                                                                                     \
     F(nvrtcGetCUBINSize)                                                                                               \
     F(nvrtcGetCUBIN)
 
@@ -106,12 +108,15 @@ static wm_status collect(nvrtcProgram program, nvrtcResult result, wm_binary *bi
     nvrtc.nvrtcGetProgramLogSize(program, &log_bytes);
     if (result == NVRTC_SUCCESS)
         result = nvrtc.nvrtcGetCUBINSize(program, &cubin_bytes);
+    const bool is_ptx = result == NVRTC_SUCCESS && !cubin_bytes; /* A virtual architecture has no cubin. */
+    if (is_ptx)
+        result = nvrtc.nvrtcGetPTXSize(program, &cubin_bytes);
     char *storage = calloc(cubin_bytes + log_bytes + 1, 1);
     if (!storage)
         return WM_NO_MEMORY();
     nvrtc.nvrtcGetProgramLog(program, storage + cubin_bytes);
     if (result == NVRTC_SUCCESS)
-        result = nvrtc.nvrtcGetCUBIN(program, storage);
+        result = (is_ptx ? nvrtc.nvrtcGetPTX : nvrtc.nvrtcGetCUBIN)(program, storage);
     if (result != NVRTC_SUCCESS) {
         wm_set_error("NVRTC %d.%d failed with %s:\n%s", found.major, found.minor, nvrtc.nvrtcGetErrorString(result),
                      storage + cubin_bytes);

@@ -32,8 +32,8 @@ static wm_status open_recipe(const wm_spec *spec, int arch, recipe *r) {
     const char *extra_options = wm_environment("WARPMILL_NVRTC_OPTIONS");
     *r = (recipe){.name = {""}};
     wm_write_source(spec, &r->source);
-    wm_append(&r->options, "-arch=sm_%d%s -std=c++20 --minimal --ptxas-options=-v %s", arch, wm_arch_suffix(arch),
-              extra_options ? extra_options : "");
+    wm_append(&r->options, "-arch=%s_%d%s -std=c++20 --minimal --ptxas-options=-v %s", arch & WM_PTX ? "compute" : "sm",
+              arch % WM_PTX, wm_arch_suffix(arch), extra_options ? extra_options : "");
     wm_digest digest;
     WM_TRY(digest_of(r, "", &digest));
     char label[31];

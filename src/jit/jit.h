@@ -12,7 +12,7 @@ typedef struct {
     bool is_stored; /* if not, wm_last_error says why */
 } wm_built_kernel;
 
-/* On success the caller frees built->binary.storage. */
+/* `arch` is as from wm_code_of. On success the caller frees built->binary.storage. */
 wm_status wm_jit_build(const wm_spec *spec, int arch, int driver_version, wm_built_kernel *built);
 
 /* Whether a bundle lists it. */

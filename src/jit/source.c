@@ -13,12 +13,19 @@ static const char *file_of(const wm_spec *spec) {
         [KERNEL_BROAD] = "sm90/broad.cu",
         [KERNEL_SHRINK] = "sm80/shrink.cu",
         [KERNEL_EXPAND] = "sm80/expand.cu",
+        [KERNEL_PORTABLE] = "sm80/portable.cu",
         [KERNEL_ADD_PARTS] = "general/add_parts.cu",
         [KERNEL_PAD_OFFSETS] = "general/pad_offsets.cu",
         [KERNEL_UPLOAD] = "general/upload.cu",
         [KERNEL_QUANTIZE] = "general/quantize.cu",
         [KERNEL_CONVERT_SCALES] = "general/convert_scales.cu",
     };
+    if (spec->kernel == KERNEL_TMEM)
+        return spec->layout == LAYOUT_K_SHARES ? "sm100/prenorm.cu" : "sm100/scaled.cu";
+    if (spec->kernel == KERNEL_STEM)
+        return spec->pass == PASS_FPROP   ? "sm80/stem_fprop.cu"
+               : spec->pass == PASS_DGRAD ? "sm80/stem_dgrad.cu"
+                                          : "sm80/stem_wgrad.cu";
     return spec->kernel == KERNEL_BROAD && spec->layout == LAYOUT_K_SHARES ? "sm90/prenorm.cu"
                                                                            : FILES[(u32)spec->kernel];
 }
@@ -63,7 +70,7 @@ void wm_write_source(const wm_spec *spec, wm_text *source) {
     WM_SPEC_FIELDS(WRITE_FIELD)
 #undef WRITE_FIELD
     wm_append(source, "};\n");
-    if (wm_is_sm90(spec->kernel))
+    if (wm_is_pipelined(spec->kernel) && spec->kernel != KERNEL_TMEM)
         write_wgmma(spec, source);
     if (spec->kernel == KERNEL_GENERAL)
         wm_append(source, "#define WM_SUM_TYPE %s\n", wm_sums_in_fp64(spec->a_type) ? "double" : "float");

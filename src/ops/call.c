@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "cpu/cpu.h"
+#include "exec/gpu.h"
 
 /* These keep every tile number below 2^31. An output this large would not fit in any memory. */
 static const int64_t LARGEST_OUTPUT = (int64_t)1 << 38, MOST_TILES = (int64_t)1 << 28;
@@ -128,11 +129,12 @@ wm_status wm_close_call(const wm_tensor *first, int64_t expected_m, bool rounds_
     p->b_scale_type = g->scaling == SCALING_BLOCKS ? g->b_scale.type : TYPE_NONE;
     p->has_alpha = g->alpha != 1 || g->scaling == SCALING_TENSORS;
     p->activation = g->activation;
-    if (p->layout != LAYOUT_TABLE)
+    if (p->layout != LAYOUT_TABLE && !p->conv.pass)
         describe_memory(g, p);
     p->sm_budget = (i32)call->options.sm_budget;
     p->batch_invariant = (call->options.flags & WM_BATCH_INVARIANT) != 0;
     p->constant_weights = (call->options.flags & WM_CONSTANT_WEIGHTS) != 0;
+    p->power_of_two_scales = (call->options.flags & WM_SCALES_ARE_POWERS_OF_TWO) != 0;
     call->forced = wm_open_config(CHOOSE, 0, 0);
     return call->options.plan ? wm_parse_config(call->options.plan, &call->forced) : WM_OK;
 }
@@ -149,4 +151,18 @@ wm_status wm_run_call(const wm_call *call, void *stream) {
         return wm_cpu_gemm(&call->params, call->problem.sm_budget);
     const wm_queue queue = wm_queue_of(call->device_index, &call->options, stream);
     return wm_launch_gemm(&queue, &call->problem, &call->forced, &call->params, call->workspace_bytes);
+}
+
+wm_status wm_workspace_of_call(wm_call *call, int64_t *bytes) {
+    wm_gpu *gpu;
+    wm_plan plan = {.workspace_bytes = 0};
+    if (!bytes)
+        return WM_INVALID("bytes is NULL: it is required");
+    call->problem.has_workspace = wm_is_dense(call->problem.layout);
+    if (call->device == WM_CUDA && call->problem.has_workspace && !wm_is_empty(&call->problem)) {
+        WM_TRY(wm_gpu_get(call->device_index, &gpu));
+        WM_TRY(wm_gpu_plan(gpu, &call->problem, &call->forced, &plan, NULL));
+    }
+    *bytes = plan.workspace_bytes;
+    return WM_OK;
 }

@@ -1,4 +1,4 @@
-/* Any GEMM call, checked and lowered to what the planner and the kernels take. */
+/* Any GEMM or convolution, checked and lowered to what the planner and the kernels take. */
 #pragma once
 #include "ops/check.h"
 
@@ -18,6 +18,7 @@ wm_status wm_lower_grouped_gemm(const wm_grouped_gemm_args *args, const wm_optio
                                 wm_call *call);
 wm_status wm_lower_prenorm_gemm(const wm_prenorm_gemm_args *args, const wm_options *options, bool will_run,
                                 wm_call *call);
+wm_status wm_lower_conv2d(const wm_conv2d_args *args, const wm_options *options, bool will_run, wm_call *call);
 
 /* ---- The steps of lowering, in their order ---- */
 
@@ -44,6 +45,8 @@ wm_status wm_close_call(const wm_tensor *first, int64_t expected_m, bool rounds_
 /* ---- What can be done with a lowered call ---- */
 
 wm_status wm_run_call(const wm_call *call, void *stream);
+/* As if it had been given one. */
+wm_status wm_workspace_of_call(wm_call *call, int64_t *bytes);
 wm_status wm_plans_of_call(const wm_call *call, const char *arch, wm_plan_info *plans, size_t capacity, size_t *count);
 wm_status wm_compile_call(const wm_call *call, const char *arch, wm_kernel_info *info);
 

@@ -32,6 +32,9 @@ SAME(ACT_SIGMOID, WM_SIGMOID);
 SAME(ACT_TANH, WM_TANH);
 SAME(ACT_HARDSWISH, WM_HARDSWISH);
 SAME(BAD_PROBLEM, WM_BAD_PROBLEM);
+SAME(PASS_FPROP, WM_FPROP);
+SAME(PASS_DGRAD, WM_DGRAD);
+SAME(PASS_WGRAD, WM_WGRAD);
 SAME(BAD_ID, WM_BAD_ID);
 SAME(BAD_OFFSET, WM_BAD_OFFSET);
 SAME(BAD_COUNT, WM_BAD_COUNT);
@@ -82,7 +85,8 @@ wm_status wm_read_options(const wm_options *theirs, wm_options *options) {
     *options = (wm_options)WM_INIT(wm_options);
     if (theirs)
         WM_TRY(wm_read_struct("options", theirs, WM_SIZE_THROUGH(wm_options, plan), options, sizeof *options));
-    WM_TRY(wm_check_flags("options", options->flags, WM_NO_PDL | WM_CONSTANT_WEIGHTS | WM_BATCH_INVARIANT));
+    WM_TRY(wm_check_flags("options", options->flags,
+                          WM_NO_PDL | WM_CONSTANT_WEIGHTS | WM_BATCH_INVARIANT | WM_SCALES_ARE_POWERS_OF_TWO));
     if (options->sm_budget < 0)
         return WM_INVALID("sm_budget is %" PRId64 ": it must be positive, or 0 for all", options->sm_budget);
     if (options->sm_budget > INT32_MAX)
@@ -179,6 +183,16 @@ wm_status wm_check_matrix(const char *name, const wm_tensor *t, bool is_grouped,
     return wm_check_shape(name, t, 2 + is_grouped, shape + !is_grouped, rules[is_grouped]);
 }
 
+wm_status wm_check_broadcast(const char *name, const wm_tensor *t, int rank, const int64_t *shape, int loose,
+                             const char *rule) {
+    bool fits = t->rank <= rank && t->rank >= rank - loose;
+    for (int i = 0; fits && i < rank; i++) {
+        const i32 size = wm_size_from_end(t, rank - i);
+        fits = size == shape[i] || (i < loose && size == 1);
+    }
+    return fits ? WM_OK : wm_check_shape(name, t, rank, shape, rule);
+}
+
 wm_status wm_check_rank(const char *name, const wm_tensor *tensor, int rank, const char *rule) {
     if (tensor->rank == rank)
         return WM_OK;
@@ -213,11 +227,11 @@ wm_view wm_view_of(const wm_tensor *tensor) {
     const uint64_t row_starts =
         (uintptr_t)tensor->data | (uint64_t)((strides[0] | strides[1]) * wm_type_bytes(tensor->type));
     const bool is_vector = (strides[2] == 1 || wm_size_from_end(tensor, 1) <= 1) && row_starts % 16 == 0;
-    return (wm_view){tensor->data, strides[0], strides[1], strides[2], tensor->type, is_vector};
+    return (wm_view){tensor->data, strides[0], strides[1], strides[2], tensor->type, is_vector, 0};
 }
 
 wm_view wm_transposed(wm_view view, i32 cols) {
-    view = (wm_view){view.data, view.group_stride, view.col_stride, view.row_stride, view.type, false};
+    view = (wm_view){view.data, view.group_stride, view.col_stride, view.row_stride, view.type, false, 0};
     wm_view if_adjacent = view;
     if_adjacent.col_stride = cols > 1 ? view.col_stride : 1;
     view.is_vector = view.type && wm_is_vector(&if_adjacent, view.type);

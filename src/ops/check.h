@@ -53,6 +53,10 @@ wm_status wm_check_matrix(const char *name, const wm_tensor *tensor, bool is_gro
                           const char *const rules[2]);
 #define WM_RULES(shape) ((const char *const[]){"[" shape "]", "[G, " shape "]"})
 
+/* Like wm_check_shape, but the tensor may lack its first `loose` dimensions, or have 1 there. */
+wm_status wm_check_broadcast(const char *name, const wm_tensor *t, int rank, const int64_t *shape, int loose,
+                             const char *rule);
+
 wm_status wm_check_rank(const char *name, const wm_tensor *tensor, int rank, const char *rule);
 /* The stride of the first dimension of an index or table. Kernels keep it in 32 bits, to save registers. */
 wm_status wm_read_index_stride(const char *name, const wm_tensor *tensor, i32 *stride);

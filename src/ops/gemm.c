@@ -1,5 +1,4 @@
 /* wm_gemm: dense and batched, segments of rows, and groups of K. */
-#include "exec/gpu.h"
 #include "ops/call.h"
 
 static wm_status check_ranks(const wm_gemm_args *x) {
@@ -22,17 +21,6 @@ static i32 count_matrices(const wm_gemm_args *x) {
     return wm_size_from_end(x->layout == WM_DENSE && wm_size_from_end(&x->b, 3) == 1 ? &x->a : &x->b, 3);
 }
 
-/* Like wm_check_shape, but the tensor may lack its first `loose` dimensions, or have 1 there. */
-static wm_status check_broadcast(const char *name, const wm_tensor *t, int rank, const int64_t *shape, int loose,
-                                 const char *rule) {
-    bool fits = t->rank <= rank && t->rank >= rank - loose;
-    for (int i = 0; fits && i < rank; i++) {
-        const i32 size = wm_size_from_end(t, rank - i);
-        fits = size == shape[i] || (i < loose && size == 1);
-    }
-    return fits ? WM_OK : wm_check_shape(name, t, rank, shape, rule);
-}
-
 static wm_status check_shapes(const wm_gemm_args *x, wm_call *call) {
     WM_TRY(check_ranks(x));
     const i32 matrices = count_matrices(x), m = wm_size_from_end(&x->a, 2), n = wm_size_from_end(&x->b, 1),
@@ -40,12 +28,12 @@ static wm_status check_shapes(const wm_gemm_args *x, wm_call *call) {
     const bool is_batch = x->layout == WM_DENSE && (x->a.rank == 3 || x->b.rank == 3);
     const bool is_stacked = is_batch || wm_stacks_outputs(x->layout), a_is_stacked = x->a.rank == 3;
     const int64_t a_shape[] = {matrices, m, k}, d_shape[] = {matrices, m, n};
-    WM_TRY(check_broadcast("a", &x->a, 2 + a_is_stacked, a_shape + !a_is_stacked, is_batch && a_is_stacked,
-                           WM_RULES("M, b's K")[a_is_stacked]));
+    WM_TRY(wm_check_broadcast("a", &x->a, 2 + a_is_stacked, a_shape + !a_is_stacked, is_batch && a_is_stacked,
+                              WM_RULES("M, b's K")[a_is_stacked]));
     WM_TRY(wm_check_matrix("d", &x->d, is_stacked, d_shape, WM_RULES("M, N")));
-    WM_TRY(check_broadcast("c", &x->c, 2 + is_stacked, d_shape + !is_stacked, 2 + is_stacked,
-                           "able to broadcast to d's shape"));
-    WM_TRY(check_broadcast("bias", &x->bias, 2, (int64_t[]){matrices, n}, 1, "[N] or [G, N]"));
+    WM_TRY(wm_check_broadcast("c", &x->c, 2 + is_stacked, d_shape + !is_stacked, 2 + is_stacked,
+                              "able to broadcast to d's shape"));
+    WM_TRY(wm_check_broadcast("bias", &x->bias, 2, (int64_t[]){matrices, n}, 1, "[N] or [G, N]"));
     call->problem = (wm_problem){.layout = is_batch ? LAYOUT_BATCH : x->layout,
                                  .m = m,
                                  .n = n,
@@ -169,16 +157,6 @@ wm_status wm_gemm(const wm_gemm_args *args, const wm_options *options, void *str
 
 wm_status wm_gemm_workspace(const wm_gemm_args *args, const wm_options *options, int64_t *bytes) {
     wm_call call;
-    wm_gpu *gpu;
-    wm_plan plan = {.workspace_bytes = 0};
-    if (!bytes)
-        return WM_INVALID("bytes is NULL: it is required");
     WM_TRY(wm_lower_gemm(args, options, false, &call));
-    call.problem.has_workspace = wm_is_dense(call.problem.layout);
-    if (call.device == WM_CUDA && call.problem.has_workspace && !wm_is_empty(&call.problem)) {
-        WM_TRY(wm_gpu_get(call.device_index, &gpu));
-        WM_TRY(wm_gpu_plan(gpu, &call.problem, &call.forced, &plan, NULL));
-    }
-    *bytes = plan.workspace_bytes;
-    return WM_OK;
+    return wm_workspace_of_call(&call, bytes);
 }

@@ -13,16 +13,9 @@ typedef struct {
 } planned_call;
 
 static wm_status plan_call(const wm_call *call, const char *arch, planned_call *p) {
-    p->target = (wm_target){0};
-    if (arch) {
-        WM_TRY(wm_device_preset(arch, &p->target.device));
-    } else if (call->device == WM_CUDA) {
-        wm_gpu *gpu;
-        WM_TRY(wm_gpu_get(call->device_index, &gpu));
-        p->target = *wm_gpu_target(gpu);
-    } else {
+    if (!arch && call->device != WM_CUDA)
         return WM_INVALID("arch is NULL: it must name an architecture, as the tensors are on the CPU");
-    }
+    WM_TRY(wm_find_target(arch, call->device_index, &p->target));
     return wm_target_plan(&p->target, &call->problem, &call->forced, &p->chosen, &p->is_tuned);
 }
 
@@ -81,8 +74,8 @@ wm_status wm_compile_call(const wm_call *call, const char *arch, wm_kernel_info 
     const wm_spec helper =
         is_listed ? (wm_spec){.kernel = KERNEL_UPLOAD} : wm_add_parts_spec(&call->problem, &p.chosen);
     if (is_listed || p.chosen.streamers)
-        WM_TRY(wm_store_kernel(&helper, p.target.device.arch, NULL));
-    WM_TRY(wm_store_kernel(&p.chosen.spec, p.target.device.arch, &ours));
+        WM_TRY(wm_store_kernel(&helper, wm_code_of(&p.target.device), NULL));
+    WM_TRY(wm_store_kernel(&p.chosen.spec, wm_code_of(&p.target.device), &ours));
     if (info)
         wm_write_struct(info, info->struct_size, &ours, sizeof ours);
     return WM_OK;
@@ -106,3 +99,4 @@ DEFINE_INSPECTION(fp8_gemm)
 DEFINE_INSPECTION(gemm)
 DEFINE_INSPECTION(grouped_gemm)
 DEFINE_INSPECTION(prenorm_gemm)
+DEFINE_INSPECTION(conv2d)

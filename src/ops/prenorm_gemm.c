@@ -32,7 +32,7 @@ wm_status wm_lower_prenorm_gemm(const wm_prenorm_gemm_args *args, const wm_optio
     g->a = wm_view_of(&x.a);
     g->b = wm_view_of(&x.b);
     g->d = wm_view_of(&x.d);
-    g->squares = (wm_view){squares.data, squares.row_stride, squares.col_stride, 0, TYPE_FP32, false};
+    g->squares = (wm_view){squares.data, squares.row_stride, squares.col_stride, 0, TYPE_FP32, false, 0};
     g->scaling = SCALING_NONE;
     return wm_close_call(&x.a, 0, true, call);
 }

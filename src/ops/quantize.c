@@ -17,7 +17,8 @@ wm_status wm_quantize(const wm_quantize_args *args, const wm_options *options, v
     WM_TRY(wm_read_struct("args", args, WM_SIZE_THROUGH(wm_quantize_args, block_cols), &x, sizeof x));
     WM_TRY(wm_read_options(options, &o));
     WM_TRY(wm_check_flags("args", x.flags, WM_POWER_OF_TWO_SCALES));
-    const wm_argument tensors[] = {{"x", &x.x, WIDE_TYPES, false, NULL},
+    const wm_argument tensors[] = {{"x", &x.x, x.x_scale.type ? FP8_TYPES : WIDE_TYPES, false, NULL},
+                                   {"x_scale", &x.x_scale, WM_TYPE_BIT(WM_FP32) | OPTIONAL, false, NULL},
                                    {"data", &x.data, FP8_TYPES, true, NULL},
                                    {"scale", &x.scale, WM_TYPE_BIT(WM_FP32), true, NULL}};
     WM_TRY(wm_check_tensors(tensors, WM_COUNT(tensors)));
@@ -34,11 +35,13 @@ wm_status wm_quantize(const wm_quantize_args *args, const wm_options *options, v
     WM_TRY(check_like("data", &x.data, &x.x, p.rows, p.cols, "x's shape"));
     WM_TRY(check_like("scale", &x.scale, &x.x, wm_ceil_div(p.rows, p.block_rows), wm_ceil_div(p.cols, p.block_cols),
                       "one value for each block of x"));
+    WM_TRY(wm_check_shape("x_scale", &x.x_scale, x.scale.rank, x.scale.shape, "one value for each block of x"));
     WM_TRY(wm_check_memory(tensors, WM_COUNT(tensors)));
     if (p.groups == 0 || p.rows == 0 || p.cols == 0)
         return WM_OK;
 
     p.x = wm_view_of(&x.x);
+    p.x_scale = wm_view_of(&x.x_scale);
     p.data = wm_view_of(&x.data);
     p.scale = wm_view_of(&x.scale);
     const wm_queue queue = wm_queue_of(x.x.device_index, &o, stream);

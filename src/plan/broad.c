@@ -3,24 +3,6 @@
 #include "plan/sm90.h"
 #include "shared/sm90_shape.h"
 
-static const char *declines(const wm_problem *problem, const wm_device *device) {
-    if (problem->a_type == TYPE_FP32 || wm_sums_in_fp64(problem->a_type))
-        return "tensor cores take FP8, BF16, FP16 and TF32";
-    if (device->arch != 90)
-        return "the tensor-core kernels need Hopper (sm_90a)";
-    if (problem->layout == LAYOUT_K_SHARES &&
-        (problem->a_form != FORM_ALONG_K || problem->b_form != FORM_ALONG_K || problem->batch_invariant))
-        return "only the shrink kernel sums squares in any strides, or in a batch-invariant order";
-    if (problem->k == 0)
-        return "K is 0";
-    if (!wm_scaled_family.declines(problem, device))
-        return "the tall and skinny kernels take this problem";
-    if (wm_quantizes(problem))
-        return "to quantise a, tensor cores need K in multiples of 8, and a and b to have stride 1 along K, with "
-               "addresses and other strides in multiples of 16 bytes";
-    return NULL;
-}
-
 /* Decides how each operand reaches shared memory. wgmma can only transpose 16-bit types. */
 static void choose_loaders(const wm_problem *p, wm_spec *spec) {
     const bool is_16_bit = wm_type_bytes(p->b_type) == 2;
@@ -37,15 +19,39 @@ static void choose_loaders(const wm_problem *p, wm_spec *spec) {
         spec->a_by_threads = spec->b_by_threads = true;
 }
 
+static const char *declines(const wm_problem *problem, const wm_device *device) {
+    if (problem->a_type == TYPE_FP32 || wm_sums_in_fp64(problem->a_type))
+        return "tensor cores take FP8, BF16, FP16 and TF32";
+    if (device->arch != 90)
+        return "the tensor-core kernels need Hopper (sm_90a)";
+    if (problem->layout == LAYOUT_K_SHARES &&
+        (problem->a_form != FORM_ALONG_K || problem->b_form != FORM_ALONG_K || problem->batch_invariant))
+        return "only the shrink kernel sums squares in any strides, or in a batch-invariant order";
+    if (problem->conv.pass && !problem->fits_im2col)
+        return "TMA cannot load this convolution";
+    wm_spec loaders = {0};
+    choose_loaders(problem, &loaders);
+    if (problem->b_type == TYPE_TF32 && (loaders.a_by_threads || loaders.b_by_threads))
+        return "it needs TF32 to have stride 1 along K, with addresses and other strides in multiples of 16 bytes";
+    if (problem->k == 0)
+        return "K is 0";
+    if (!wm_scaled_family.declines(problem, device))
+        return "the tall and skinny kernels take this problem";
+    if (wm_quantizes(problem))
+        return "to quantise a, tensor cores need K in multiples of 8, and a and b to have stride 1 along K, with "
+               "addresses and other strides in multiples of 16 bytes";
+    return NULL;
+}
+
 static const struct {
     i32 m, n;
     bool serves_all; /* If not, it is only for dense calls that TMA loads. */
 } TILES[] = {
-    {8, 64, true},    {8, 128, false},   {16, 64, true},    {16, 128, true},   {32, 64, true},    {32, 128, true},
-    {64, 32, false},  {64, 64, true},    {64, 96, false},   {64, 128, true},   {64, 256, true},   {128, 32, false},
-    {128, 64, true},  {128, 96, false},  {128, 128, true},  {128, 144, false}, {128, 160, false}, {128, 176, false},
-    {128, 192, true}, {128, 208, false}, {128, 224, false}, {128, 256, true},  {192, 96, false},  {192, 112, false},
-    {192, 128, true}, {192, 160, false}, {192, 192, true},
+    {8, 64, true},     {8, 128, false},   {16, 64, true},    {16, 128, true},   {32, 64, true},    {32, 128, true},
+    {64, 32, false},   {64, 64, true},    {64, 96, false},   {64, 128, true},   {64, 256, true},   {128, 32, false},
+    {128, 64, true},   {128, 96, false},  {128, 112, false}, {128, 128, true},  {128, 144, false}, {128, 160, false},
+    {128, 176, false}, {128, 192, true},  {128, 208, false}, {128, 224, false}, {128, 256, true},  {192, 64, false},
+    {192, 96, false},  {192, 112, false}, {192, 128, true},  {192, 160, false}, {192, 192, true},
 };
 
 static void prenorm_candidates(const wm_problem *problem, const wm_device *device, wm_config_visitor *visit,
@@ -73,6 +79,9 @@ static void candidates(const wm_problem *problem, const wm_device *device, wm_co
                                  problem->m <= m - wm_min(m / 2, SLAB_ROWS) &&
                                  (m > SLAB_ROWS || (!copies && !loaders.a_transposed));
         const bool is_too_wide = problem->layout != LAYOUT_TABLE && n > 64 && problem->n <= n / 2;
+        /* The cost model has seen these two only in convolutions. */
+        if (!problem->conv.pass && ((m == 128 && n == 112) || (m == 192 && n == 64)))
+            continue;
         if (is_too_low || is_too_high || is_too_wide || !(TILES[i].serves_all || (is_dense && !copies)))
             continue;
         wm_config config = wm_open_config(KERNEL_BROAD, m, n);
@@ -99,7 +108,7 @@ static const char *check_tile(const wm_spec *s) {
         return "a broad tile is 8, 16, 32, 64, 128 or 192 rows by a multiple of 16 up to 256";
     if (is_low && (s->tile_n < SLAB_ROWS || s->a_transposed || s->scaling == SCALING_BLOCKS))
         return "a tile below 64 rows needs 64 columns, a with stride 1 along K, and no block scales";
-    if (s->b_transposed && s->tile_n % 64)
+    if (s->b_transposed && s->tile_n % 64 && s->pass != PASS_DGRAD)
         return "a tile's columns must be a multiple of 64 if b has stride 1 along N";
     if (copies && (s->pair || s->tile_m > 128))
         return "an operand that TMA cannot load rules out pairs, and tiles above 128 rows";

@@ -18,9 +18,12 @@ static const struct {
 };
 
 static const char *const FAMILY_NAMES[] = {
-    [KERNEL_GENERAL] = "general", [KERNEL_TALL] = "tall",     [KERNEL_SKINNY] = "skinny",
-    [KERNEL_BROAD] = "broad",     [KERNEL_SHRINK] = "shrink", [KERNEL_EXPAND] = "expand",
+    [KERNEL_GENERAL] = "general",   [KERNEL_TALL] = "tall",     [KERNEL_SKINNY] = "skinny",
+    [KERNEL_BROAD] = "broad",       [KERNEL_SHRINK] = "shrink", [KERNEL_EXPAND] = "expand",
+    [KERNEL_PORTABLE] = "portable", [KERNEL_STEM] = "stem",     [KERNEL_TMEM] = "tmem",
 };
+
+static bool names_tile(i32 kernel) { return kernel != KERNEL_GENERAL && kernel != KERNEL_STEM; }
 
 static i32 *setting(wm_config *config, size_t which) { return (i32 *)((char *)config + SETTINGS[which].offset); }
 
@@ -54,11 +57,12 @@ wm_status wm_parse_config(const char *name, wm_config *config) {
     while (kernel < WM_COUNT(FAMILY_NAMES) && !wm_skip(&at, FAMILY_NAMES[kernel]))
         kernel++;
     if (kernel == WM_COUNT(FAMILY_NAMES) ||
-        (kernel != KERNEL_GENERAL && (!wm_skip(&at, ":") || !wm_read_number(&at, 1024, &tile_m) || !wm_skip(&at, "x") ||
-                                      !wm_read_number(&at, 1024, &tile_n))))
-        return WM_INVALID("plan is \"%s\": it must be \"general\", or start like \"tall:256x128\" with tall, skinny, "
-                          "broad, shrink or expand",
-                          name);
+        (names_tile((i32)kernel) && (!wm_skip(&at, ":") || !wm_read_number(&at, 1024, &tile_m) || !wm_skip(&at, "x") ||
+                                     !wm_read_number(&at, 1024, &tile_n))))
+        return WM_INVALID(
+            "plan is \"%s\": it must be \"general\" or \"stem\", or start like \"tall:256x128\" with tall, skinny, "
+            "broad, shrink, expand, portable or tmem",
+            name);
     *config = wm_open_config((i32)kernel, (i32)tile_m, (i32)tile_n);
     while (*at)
         WM_TRY(parse_setting(name, &at, config));
@@ -68,7 +72,7 @@ wm_status wm_parse_config(const char *name, wm_config *config) {
 void wm_name_config(const wm_config *config, char *name, size_t capacity) {
     wm_config values = *config;
     size_t length = (size_t)snprintf(name, capacity, "%s", FAMILY_NAMES[config->kernel]);
-    if (config->kernel != KERNEL_GENERAL && length < capacity)
+    if (names_tile(config->kernel) && length < capacity)
         length += (size_t)snprintf(name + length, capacity - length, ":%dx%d", config->tile_m, config->tile_n);
     for (size_t i = 0; i < WM_COUNT(SETTINGS) && length < capacity; i++)
         if (*setting(&values, i) != CHOOSE)

@@ -24,7 +24,7 @@ enum { STREAM_NONE, STREAM_ALL_WORKERS, STREAM_EQUAL_PARTS };
     SETTING(pace, 0, 1)                                                                                                \
     SETTING(stream, 0, 2)                                                                                              \
     SETTING(warps, 4, 16)                                                                                              \
-    SETTING(rows, 16, 64)                                                                                              \
+    SETTING(rows, 4, 64)                                                                                               \
     SETTING(depth, 16, 128)
 
 typedef struct {

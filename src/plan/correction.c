@@ -18,6 +18,9 @@ static const network NETWORKS[] = {
     {
 #include "plan/thin_correction.inc"
     },
+    {
+#include "plan/conv_correction.inc"
+    },
 };
 
 void wm_list_traits(const double *sizes, size_t size_count, const double *shares, size_t share_count, float *traits) {

@@ -11,9 +11,25 @@ i64 wm_most_tiles(const wm_problem *problem, i32 tile_m, i32 tile_n) {
     return tile_rows * wm_ceil_div(problem->n, tile_n);
 }
 
+double wm_repeats(const wm_problem *problem, bool of_a) {
+    const wm_conv *c = &problem->conv;
+    if (!c->pass || of_a == (c->pass == PASS_WGRAD))
+        return 1;
+    const wm_axis down = c->axes[DOWN], across = c->axes[ACROSS];
+    return fmax(1, (double)down.taps * across.taps / (c->pass == PASS_DGRAD ? 1 : (double)down.stride * across.stride));
+}
+
+double wm_least_bytes(const wm_problem *p) {
+    const double rows = (double)p->groups * p->group_rows, depth = wm_group_depth(p);
+    return rows * depth * wm_type_bytes(p->a_type) / wm_repeats(p, true) +
+           (double)p->groups * p->n * depth * wm_type_bytes(p->b_type) / wm_repeats(p, false) +
+           rows * p->n * wm_type_bytes(p->d_type);
+}
+
 /* The fields that kernels/parts/results.h reads. */
 static wm_spec spec_of_results(const wm_problem *problem, i32 kernel) {
     return (wm_spec){.kernel = kernel,
+                     .pass = problem->conv.pass,
                      .d_type = problem->d_type,
                      .c_type = problem->c_type,
                      .bias_type = problem->bias_type,
@@ -58,11 +74,17 @@ const char *wm_plan_stream(const wm_problem *problem, i64 tiles, i32 limit, i32 
         return "only a dense call that need not be batch-invariant can stream, and then no cluster splits K";
     if (!problem->has_workspace)
         return "streaming needs a workspace";
-    const i32 left_over = (i32)(tiles % limit), steps = wm_ceil_div(problem->k, step_depth);
+    const i32 steps = wm_ceil_div(problem->k, step_depth);
+    /* Slices that the caller names get a block each, whether or not they all run at once. */
+    if (problem->slices && tiles && !problem->sm_budget && 2 * tiles <= MOST_STREAMERS)
+        limit = (i32)tiles * wm_min(problem->slices, MOST_STREAMERS / (i32)tiles);
+    const i32 left_over = (i32)(tiles % limit);
     const i64 all_steps = (i64)left_over * steps;
     i32 streamers = all_steps / FEWEST_STEPS < limit ? (i32)(all_steps / FEWEST_STEPS) : limit;
     if (c->stream == STREAM_EQUAL_PARTS && left_over)
         streamers -= streamers % left_over;
+    if (problem->slices && streamers > (i64)left_over * problem->slices)
+        streamers = left_over * problem->slices;
     plan->workers = tiles < limit ? wm_max(1, (i32)tiles) : limit;
     if (streamers <= left_over || all_steps > INT32_MAX)
         return NULL; /* No tile would be cut, so it runs as if it did not stream. */

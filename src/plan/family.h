@@ -13,7 +13,17 @@ typedef struct {
     const char *(*complete)(const wm_problem *problem, const wm_device *device, wm_plan *plan);
 } wm_family;
 
-extern const wm_family wm_scaled_family, wm_broad_family, wm_shrink_family, wm_expand_family, wm_general_family;
+extern const wm_family wm_scaled_family, wm_broad_family, wm_shrink_family, wm_expand_family, wm_portable_family,
+    wm_stem_family, wm_tmem_family, wm_general_family;
+
+enum { BLOCK_OVERHEAD_BYTES = 1024 }; /* the driver's share of each block's shared memory */
+
+static inline bool wm_is_power_of_two(i32 x) { return x > 0 && !(x & (x - 1)); }
+
+/* If the caller names the slices, one candidate stands for them: the planner puts their number in its place. */
+static inline bool wm_is_worth_splitting(const wm_problem *problem, i32 split, bool has_idle_sms) {
+    return problem->slices ? split == 2 : has_idle_sms;
+}
 
 static inline void wm_choose(i32 *setting, i32 value) {
     if (*setting == CHOOSE)
@@ -32,6 +42,12 @@ static inline i32 wm_block_limit(const wm_problem *problem, const wm_device *dev
 
 /* No fewer than the problem's tiles, whatever its groups turn out to be. */
 i64 wm_most_tiles(const wm_problem *problem, i32 tile_m, i32 tile_n);
+
+/* Its operands and its result, each once. */
+double wm_least_bytes(const wm_problem *problem);
+
+/* How many times each element of a, or else of b, appears in the GEMM: more than once for a convolution's image. */
+double wm_repeats(const wm_problem *problem, bool of_a);
 
 /* What every tensor-core kernel compiles in: the problem's types and formula, and the config's tile. */
 wm_spec wm_spec_of(const wm_problem *problem, const wm_config *config);

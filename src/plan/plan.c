@@ -6,25 +6,37 @@
 #include "plan/family.h"
 #include "shared/sm90_shape.h"
 
+enum { LARGEST_CLUSTER = 8 };
+
 /* The last takes every problem but the prenorm GEMM, which the shrink family always takes. */
-static const wm_family *const FAMILIES[] = {&wm_scaled_family, &wm_broad_family, &wm_shrink_family, &wm_expand_family,
-                                            &wm_general_family};
+static const wm_family *const FAMILIES[] = {&wm_scaled_family,   &wm_broad_family,  &wm_tmem_family,
+                                            &wm_shrink_family,   &wm_expand_family, &wm_stem_family,
+                                            &wm_portable_family, &wm_general_family};
 
 static const wm_family *family_of(const wm_config *config) {
     static const wm_family *const OF_KERNEL[] = {
-        [KERNEL_GENERAL] = &wm_general_family, [KERNEL_TALL] = &wm_scaled_family,   [KERNEL_SKINNY] = &wm_scaled_family,
-        [KERNEL_BROAD] = &wm_broad_family,     [KERNEL_SHRINK] = &wm_shrink_family, [KERNEL_EXPAND] = &wm_expand_family,
+        [KERNEL_GENERAL] = &wm_general_family,   [KERNEL_TALL] = &wm_scaled_family,
+        [KERNEL_SKINNY] = &wm_scaled_family,     [KERNEL_BROAD] = &wm_broad_family,
+        [KERNEL_SHRINK] = &wm_shrink_family,     [KERNEL_EXPAND] = &wm_expand_family,
+        [KERNEL_PORTABLE] = &wm_portable_family, [KERNEL_STEM] = &wm_stem_family,
+        [KERNEL_TMEM] = &wm_tmem_family,
     };
     return OF_KERNEL[config->kernel];
 }
 
 /* Such a plan only stands in where a schedule is forced and no tile is worth cutting. */
-static bool cuts_nothing(const wm_plan *plan) { return plan->config.stream > STREAM_NONE && !plan->streamers; }
+static bool cuts_nothing(const wm_problem *problem, const wm_plan *plan) {
+    return problem->schedule == SCHEDULE_SERIAL ? plan->config.split <= 1 && problem->slices
+                                                : plan->config.stream > STREAM_NONE && !plan->streamers;
+}
 
-static bool follows_schedule(const wm_problem *problem, const wm_plan *plan) {
+static bool follows_schedule(const wm_problem *problem, const wm_plan *plan, bool has_few_plans) {
     const wm_config *c = &plan->config;
     if (problem->schedule == WM_ANY_SCHEDULE)
-        return !cuts_nothing(plan);
+        return has_few_plans || !cuts_nothing(problem, plan);
+    if (problem->schedule >= SCHEDULE_SERIAL)
+        return wm_max(STREAM_NONE, c->stream) ==
+               (problem->schedule == SCHEDULE_SERIAL ? STREAM_NONE : STREAM_EQUAL_PARTS);
     return problem->schedule == (c->stream == STREAM_ALL_WORKERS                   ? WM_STREAM_K
                                  : c->stream == STREAM_EQUAL_PARTS || c->split > 1 ? WM_SPLIT_K
                                                                                    : WM_DATA_PARALLEL);
@@ -33,7 +45,8 @@ static bool follows_schedule(const wm_problem *problem, const wm_plan *plan) {
 typedef struct {
     const wm_problem *problem;
     const wm_device *device;
-    const char *declined; /* why the widest tensor-core family did */
+    const char *declined;                                   /* why the widest tensor-core family did */
+    bool (*is_usable)(const wm_problem *, const wm_plan *); /* may be NULL */
     wm_plan best;
     wm_plan *all; /* if not NULL, has room for every candidate */
     size_t count;
@@ -42,15 +55,23 @@ typedef struct {
 static void consider(void *context, const wm_config *config) {
     search *s = context;
     wm_plan plan = {.config = *config};
-    if (family_of(config)->complete(s->problem, s->device, &plan) || !follows_schedule(s->problem, &plan))
+    if (config->split > 1 && s->problem->schedule == SCHEDULE_SERIAL && s->problem->slices) {
+        const i32 steps = wm_ceil_div(s->problem->k, LINE_BYTES / wm_type_bytes(s->problem->b_type));
+        plan.config.split = wm_min(wm_min(s->problem->slices, LARGEST_CLUSTER), steps);
+        if (plan.config.split < 2)
+            return;
+    }
+    if (family_of(config)->complete(s->problem, s->device, &plan) ||
+        !follows_schedule(s->problem, &plan, s->is_usable) || (s->is_usable && !s->is_usable(s->problem, &plan)))
         return;
     const bool is_general = config->kernel == KERNEL_GENERAL;
     if (is_general && s->declined && (s->count == 0 || s->best.config.kernel == KERNEL_GENERAL))
         plan.reason = s->declined;
     /* The general kernel adds in another order, so using it only for some M would break batch invariance. */
     const bool may_win = !is_general || s->best.config.kernel == KERNEL_GENERAL;
-    const bool is_better = cuts_nothing(&plan) == cuts_nothing(&s->best) ? plan.estimated_us < s->best.estimated_us
-                                                                         : cuts_nothing(&s->best);
+    const bool is_better = cuts_nothing(s->problem, &plan) == cuts_nothing(s->problem, &s->best)
+                               ? plan.estimated_us < s->best.estimated_us
+                               : cuts_nothing(s->problem, &s->best);
     if (s->count == 0 || (may_win && is_better))
         s->best = plan;
     if (s->all)
@@ -60,7 +81,7 @@ static void consider(void *context, const wm_config *config) {
 
 static search run_search(const wm_problem *problem, const wm_device *device, wm_plan *all) {
     search s = {.problem = problem, .device = device, .all = all};
-    s.declined = wm_broad_family.declines(problem, device);
+    s.declined = wm_portable_family.declines(problem, device);
     for (size_t i = 0; i < WM_COUNT(FAMILIES); i++)
         if (!FAMILIES[i]->declines(problem, device))
             FAMILIES[i]->candidates(problem, device, consider, &s);
@@ -69,6 +90,16 @@ static search run_search(const wm_problem *problem, const wm_device *device, wm_
 
 wm_plan wm_best_plan(const wm_problem *problem, const wm_device *device) {
     return run_search(problem, device, NULL).best;
+}
+
+bool wm_best_plan_among(const wm_problem *problem, const wm_device *device, const wm_config *configs, size_t count,
+                        bool (*is_usable)(const wm_problem *, const wm_plan *), wm_plan *plan) {
+    search s = {.problem = problem, .device = device, .is_usable = is_usable};
+    for (size_t i = 0; i < count; i++)
+        if (!family_of(&configs[i])->declines(problem, device))
+            consider(&s, &configs[i]);
+    *plan = s.best;
+    return s.count;
 }
 
 wm_status wm_plan_config(const wm_problem *problem, const wm_device *device, const wm_config *config, wm_plan *plan) {
@@ -103,12 +134,15 @@ wm_tiling wm_plan_schedule(const wm_problem *problem, const wm_plan *plan, wm_sc
     enum { USUAL_BAND = 8 };
     const wm_config *c = &plan->config;
     const wm_tiling tiling = wm_tiling_of(wm_spec_of(problem, c));
-    schedule->workers = plan->workers;
+    /* All of a stem kernel's tiles are streamed, by jobs that its blocks take in turn. */
+    schedule->workers = plan->jobs ? plan->streamers + 1 : plan->workers;
     schedule->band = c->band == CHOOSE ? USUAL_BAND : c->band;
     if (wm_is_dense(problem->layout))
         wm_cut_dense(schedule, tiling, wm_max(1, c->tail));
     if (plan->streamers)
         wm_stream_last_wave(schedule, plan->streamers,
-                            c->kernel == KERNEL_GENERAL ? GENERAL_STEP : wm_sm90_shape_of(plan->spec).step_depth);
+                            c->kernel == KERNEL_GENERAL ? GENERAL_STEP
+                            : c->kernel == KERNEL_STEM  ? 1
+                                                        : LINE_BYTES / wm_type_bytes(problem->b_type));
     return tiling;
 }

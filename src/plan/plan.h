@@ -11,6 +11,7 @@ typedef struct {
     wm_spec spec;
     i32 workers, cluster_blocks, threads, shared_bytes;
     i32 streamed_tiles, streamers; /* 0 unless a second kernel adds up the last wave */
+    i32 jobs;                      /* of a stem kernel: how many share the same filters */
     i64 workspace_bytes;
     double estimated_us;
     const char *reason; /* what bounds its time, or why the faster families declined */
@@ -18,6 +19,10 @@ typedef struct {
 
 /* The plan with the least estimate. There always is one. */
 wm_plan wm_best_plan(const wm_problem *problem, const wm_device *device);
+
+/* The best that these configs give and that `is_usable` accepts. False if there is none. */
+bool wm_best_plan_among(const wm_problem *problem, const wm_device *device, const wm_config *configs, size_t count,
+                        bool (*is_usable)(const wm_problem *, const wm_plan *), wm_plan *plan);
 
 /* Makes the choices that `config` leaves open. WM_UNSUPPORTED if it cannot run the problem. */
 wm_status wm_plan_config(const wm_problem *problem, const wm_device *device, const wm_config *config, wm_plan *plan);

@@ -2,9 +2,14 @@
  */
 #pragma once
 #include "shared/params.h"
+#include "warpmill.h"
 
 /* Which way an operand's adjacent elements run, and whether TMA and vector loads can take its address and strides. */
 enum { FORM_ALONG_K, FORM_ACROSS_K, FORM_ODD_ALONG_K, FORM_ODD_ACROSS_K };
+
+/* A convolution's ways to split K, which follow the schedules of warpmill.h. */
+enum { SCHEDULE_SERIAL = WM_STREAM_K + 1, SCHEDULE_PARALLEL };
+enum { MOST_STREAMERS = 1 << 15 }; /* so that the product of two of them has 31 bits */
 
 typedef struct {
     /* For LAYOUT_MASKED, m is a group's capacity. For LAYOUT_TABLE, m, n and k are only a guess. */
@@ -18,9 +23,12 @@ typedef struct {
     i32 d_fits_tma;      /* also says that N is a multiple of 8 */
     i32 aligned_results; /* as in wm_spec */
     i32 sm_budget;       /* 0 for all */
-    i32 batch_invariant, constant_weights;
+    i32 batch_invariant, constant_weights, power_of_two_scales;
     i32 schedule; /* WM_ANY_SCHEDULE, ... */
+    i32 slices;   /* the most that SCHEDULE_SERIAL or SCHEDULE_PARALLEL may cut K into; 0 for any number */
     i32 has_workspace;
+    wm_conv conv;    /* all zero unless it is one; its layout is then LAYOUT_BATCH */
+    i32 fits_im2col; /* 1 if TMA can load its operands */
 } wm_problem;
 
 /* The value for group_rows, from the layout, m, groups and the caller's hint, which is 0 if there is none. */
@@ -37,6 +45,9 @@ static inline i32 wm_guess_group_rows(const wm_problem *p, i64 expected_m) {
 
 /* The best guess at a group's K. */
 static inline i32 wm_group_depth(const wm_problem *p) {
+    if (p->conv.pass == PASS_DGRAD)
+        return (i32)ceil((double)p->conv.axes[DOWN].taps * p->conv.axes[ACROSS].taps * p->conv.pitch /
+                         ((double)p->conv.axes[DOWN].stride * p->conv.axes[ACROSS].stride));
     return wm_groups_k(p->layout) || p->layout == LAYOUT_K_SHARES ? wm_ceil_div(p->k, wm_max(1, p->groups)) : p->k;
 }
 

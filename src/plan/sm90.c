@@ -4,7 +4,7 @@
 #include "plan/sm90_cost.h"
 #include "shared/sm90_shape.h"
 
-enum { BLOCK_OVERHEAD_BYTES = 1024 /* the driver's share of each block's shared memory */, MAX_SPLIT_TILES = 65535 };
+enum { MAX_SPLIT_TILES = 65535 };
 
 static bool may_split(const wm_problem *problem, i32 kernel) {
     return !problem->batch_invariant &&
@@ -26,7 +26,9 @@ void wm_sm90_variants(const wm_problem *problem, const wm_device *device, wm_con
         for (size_t i = 0; may_split(problem, config.kernel) && i < WM_COUNT(SPLITS); i++) {
             config.split = SPLITS[i];
             /* Some of a grouped call's clusters find no tile, and end at once. */
-            if (tiles * config.split <= (i64)device->sms * config.room * (wm_is_dense(problem->layout) ? 1 : 2))
+            if (wm_is_worth_splitting(problem, config.split,
+                                      tiles * config.split <=
+                                          (i64)device->sms * config.room * (wm_is_dense(problem->layout) ? 1 : 2)))
                 visit(context, &config);
         }
         /* Leaving half of each SM free lets the next kernel set itself up meanwhile. */
@@ -131,11 +133,12 @@ static const char *choose_loads(const wm_problem *problem, wm_plan *plan) {
     const i32 tile_rows = wm_max(1, wm_ceil_div(problem->group_rows, worker_rows));
     const i32 band = wm_max(1, band_rows / worker_rows);
     wm_choose(&c->band, is_dense ? wm_ceil_div(tile_rows, wm_ceil_div(tile_rows, band)) : band);
-    wm_choose(&c->prefetch, !is_dense                                                ? 0
+    wm_choose(&c->prefetch, !is_dense || problem->conv.pass                          ? 0
                             : problem->constant_weights                              ? c->stages
                             : c->split > 1 || (c->tile_m < SLAB_ROWS && c->room > 1) ? 4
                                                                                      : 2);
-    wm_choose(&c->evict, problem->groups_share_b || problem->layout == LAYOUT_K_SHARES ? EVICT_NEVER
+    wm_choose(&c->evict, problem->groups_share_b || problem->conv.pass || problem->layout == LAYOUT_K_SHARES
+                             ? EVICT_NEVER
                          : (is_dense ? problem->m <= 256 : c->kernel == KERNEL_BROAD && problem->n <= c->tile_n)
                              ? EVICT_ALWAYS
                              : EVICT_IF_READ_ONCE);
@@ -175,7 +178,7 @@ static const char *check_form(const wm_problem *problem, const wm_device *device
     return NULL;
 }
 
-const char *wm_sm90_complete(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
+const char *wm_sm90_lay_out(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
     const wm_config *c = &plan->config;
     const char *fault = check_form(problem, device, plan);
     if (fault || (fault = fit_memory(problem, device, plan)) || (fault = lay_out_grid(problem, device, plan)))
@@ -188,8 +191,12 @@ const char *wm_sm90_complete(const wm_problem *problem, const wm_device *device,
     if (c->room > shape.resident || is_crowded)
         return "it needs too many registers";
 
-    if ((fault = choose_loads(problem, plan)))
-        return fault;
-    wm_sm90_estimate(problem, device, plan);
-    return NULL;
+    return choose_loads(problem, plan);
+}
+
+const char *wm_sm90_complete(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
+    const char *fault = wm_sm90_lay_out(problem, device, plan);
+    if (!fault)
+        wm_sm90_estimate(problem, device, plan);
+    return fault;
 }

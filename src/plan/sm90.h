@@ -1,4 +1,4 @@
-/* What the two SM90 families share: the variants of a tile, and the settings that follow from one. */
+/* What the families with a pipeline share: the variants of a tile, and the settings that follow from one. */
 #pragma once
 #include "plan/family.h"
 
@@ -10,4 +10,7 @@ void wm_sm90_variants(const wm_problem *problem, const wm_device *device, wm_con
 void wm_sm90_choose_form(wm_config *config);
 
 /* Completes a plan whose spec is set but for the staging. Returns NULL, or why it does not fit. */
+const char *wm_sm90_lay_out(const wm_problem *problem, const wm_device *device, wm_plan *plan);
+
+/* The same, and then costs it for Hopper. */
 const char *wm_sm90_complete(const wm_problem *problem, const wm_device *device, wm_plan *plan);

@@ -3,17 +3,24 @@
 #include "plan/sm90_cost.h"
 
 #include "base/error.h"
+#include "plan/family.h"
 #include "plan/overlap.h"
 #include "shared/sm90_shape.h"
 
 static const wm_cost_weights SCALED = {
-#define WEIGHT(name, scaled, broad, meaning) .name = (scaled),
+#define WEIGHT(name, scaled, broad, conv, meaning) .name = (scaled),
 #include "plan/sm90_weights.h"
 #undef WEIGHT
 };
 
 static const wm_cost_weights BROAD = {
-#define WEIGHT(name, scaled, broad, meaning) .name = (broad),
+#define WEIGHT(name, scaled, broad, conv, meaning) .name = (broad),
+#include "plan/sm90_weights.h"
+#undef WEIGHT
+};
+
+static const wm_cost_weights CONV = {
+#define WEIGHT(name, scaled, broad, conv, meaning) .name = (conv),
 #include "plan/sm90_weights.h"
 #undef WEIGHT
 };
@@ -35,7 +42,7 @@ typedef struct {
 /* The copiers' time for one step of an operand. */
 static double copy_ns(const model *m, bool is_copied, i32 form, double rows) {
     const i32 bytes = wm_type_bytes(m->problem->b_type);
-    const bool by_vectors = bytes < 4 && (form == FORM_ALONG_K || (form == FORM_ACROSS_K && bytes == 2));
+    const bool by_vectors = form == FORM_ALONG_K || (form == FORM_ACROSS_K && bytes == 2);
     return !is_copied ? 0 : by_vectors ? rows * m->w->copy_vectors : rows * m->w->copy_items * (bytes == 1 ? 2 : 1);
 }
 
@@ -179,7 +186,8 @@ static void add_memory_time(const model *m, const wm_device *device, const colum
     const wm_problem *p = m->problem;
     const wm_config *c = m->config;
     const wm_cost_weights *w = m->w;
-    const double active = fmin(f->blocks, f->tiles * (c->pair ? 2 : c->split)), weight_bytes = (double)p->n * p->k;
+    const double active = fmin(f->blocks, f->tiles * (c->pair ? 2 : c->split)),
+                 weight_bytes = (double)p->n * p->k / wm_repeats(p, false);
     const double readers = c->pair == PAIR_DOWN ? 2 : fmin(sum->tile_rows / p->groups, c->band);
     const double step_bytes = p->layout == LAYOUT_K_SHARES ? active * m->shape.a_bytes
                                                            : active * (c->tile_n * SCALE_BLOCK) / readers,
@@ -187,7 +195,8 @@ static void add_memory_time(const model *m, const wm_device *device, const colum
     const double saved_bytes = fmin(step_bytes * c->prefetch, weight_bytes) * w->prefetch * (c->room > 1 ? 1 : 0.5);
     /* a has just been written or read, so it is still in L2 if it fits. Each half of L2 keeps a copy of what its own
      * SMs read, so less fits if several columns of workers read it. */
-    const double a_bytes = valid_rows * p->k, crowding = a_bytes * fmin(2, f->cols) / 1e6 / w->l2_room;
+    const double a_bytes = valid_rows * p->k / wm_repeats(p, true),
+                 crowding = a_bytes * fmin(2, f->cols) / 1e6 / w->l2_room;
     const double a_missed = 1 - fmin(1, w->a_in_l2) / (1 + crowding * crowding * crowding * crowding);
     const double read_bytes =
         sum->weight_reads * weight_bytes + a_bytes * (p->layout == LAYOUT_K_SHARES ? 1 : a_missed) - saved_bytes;
@@ -252,8 +261,9 @@ static void list_traits(const model *m, const wm_device *device, const wm_plan *
         m->shape.consumers == 3,
         is_broad ? spec->b_transposed : m->shape.pieces == 2,
         is_broad ? c->tile_n % 64 != 0 : m->shape.scale_cols < 64,
-        is_broad ? wm_is_fp8(p->b_type) : wm_quantizes(p),
-        wm_is_dense(p->layout) + (p->layout == LAYOUT_K_SHARES),
+        is_broad ? wm_is_fp8(p->b_type) || p->conv.pass == PASS_WGRAD : wm_quantizes(p),
+        p->conv.pass ? log(wm_repeats(p, p->conv.pass != PASS_WGRAD))
+                     : wm_is_dense(p->layout) + (p->layout == LAYOUT_K_SHARES),
         is_broad ? plan->streamers && plan->streamers % plan->streamed_tiles : p->layout == LAYOUT_MASKED,
     };
     _Static_assert(WM_COUNT(sizes) + WM_COUNT(shares) == CORRECTION_INPUTS, "one trait for each input");
@@ -311,9 +321,15 @@ void wm_sm90_estimate(const wm_problem *problem, const wm_device *device, wm_pla
     if (wm_is_empty(problem))
         return;
     const bool is_broad = plan->config.kernel == KERNEL_BROAD;
-    const wm_estimate estimate = wm_sm90_formula(problem, device, is_broad ? &BROAD : &SCALED, plan);
-    plan->estimated_us =
-        estimate.microseconds * wm_correction(is_broad ? BROAD_NETWORK : SCALED_NETWORK, estimate.traits);
+    const wm_estimate estimate = wm_sm90_formula(problem, device,
+                                                 problem->conv.pass ? &CONV
+                                                 : is_broad         ? &BROAD
+                                                                    : &SCALED,
+                                                 plan);
+    plan->estimated_us = estimate.microseconds * wm_correction(problem->conv.pass ? CONV_NETWORK
+                                                               : is_broad         ? BROAD_NETWORK
+                                                                                  : SCALED_NETWORK,
+                                                               estimate.traits);
     /* Many groups with hundreds of rows each may as well be a buffer sized for the worst case: suit both. */
     if (!is_broad && problem->may_be_padding && problem->groups >= 16 && problem->group_rows >= 512) {
         wm_problem sparse = *problem;

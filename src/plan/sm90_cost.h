@@ -4,7 +4,7 @@
 #include "plan/plan.h"
 
 typedef struct {
-#define WEIGHT(name, scaled, broad, meaning) double name;
+#define WEIGHT(name, scaled, broad, conv, meaning) double name;
 #include "plan/sm90_weights.h"
 #undef WEIGHT
 } wm_cost_weights;

@@ -7,7 +7,8 @@
 enum { WIDEST = 64, FEW_ROWS = 16 };
 
 static const char *declines_either(const wm_problem *problem) {
-    if (wm_type_bytes(problem->b_type) != 2 || !(problem->layout == LAYOUT_BATCH || wm_has_segments(problem->layout)))
+    if (problem->conv.pass || wm_type_bytes(problem->b_type) != 2 ||
+        !(problem->layout == LAYOUT_BATCH || wm_has_segments(problem->layout)))
         return "it is for BF16 and FP16, in dense calls and segments";
     if (problem->batch_invariant || problem->schedule)
         return "it is neither batch-invariant nor for a forced schedule";
@@ -83,18 +84,16 @@ static void expand_candidates(const wm_problem *problem, const wm_device *device
             }
 }
 
-static bool is_power_of_two(i32 x) { return x > 0 && !(x & (x - 1)); }
-
 static const char *check_config(const wm_problem *problem, const wm_device *device, const wm_config *c) {
-    if (!is_power_of_two(c->warps) || !is_power_of_two(c->depth) || !is_power_of_two(c->tile_m) || c->tile_m < 16 ||
-        c->tile_m > 256)
+    if (!wm_is_power_of_two(c->warps) || !wm_is_power_of_two(c->depth) || !wm_is_power_of_two(c->tile_m) ||
+        c->tile_m < 16 || c->tile_m > 256)
         return "warps, depth and a tile's rows must be powers of two, the last from 16 to 256";
     if (c->kernel == KERNEL_EXPAND)
         return c->tile_n % (32 * c->warps) || !c->tile_n || c->depth < problem->k || c->split > 1
                    ? "an expand tile has a multiple of 32 columns for each warp, and all of K at once"
                    : NULL;
-    if (c->tile_n % 8 || !c->tile_n || c->tile_n > WIDEST || !is_power_of_two(c->rows) || c->rows > c->tile_m ||
-        c->tile_m > c->rows * c->warps || c->depth < 32)
+    if (c->tile_n % 8 || !c->tile_n || c->tile_n > WIDEST || !wm_is_power_of_two(c->rows) || c->rows < 16 ||
+        c->rows > c->tile_m || c->tile_m > c->rows * c->warps || c->depth < 32)
         return "a shrink tile has up to 64 columns in eights, rows that its warps divide, and a depth of 32 or more";
     if (c->split > 1 && (device->arch != 90 || wm_usable_sms(problem, device) < c->split))
         return "a split needs Hopper, and an SM for each block";

@@ -24,15 +24,17 @@ static const struct {
 
 wm_tuned_plan wm_tuning_key(const wm_problem *p, const wm_device *device) {
     static const char *const SCALED[] = {"fp8-gemm", "fp8-contiguous", "fp8-offsets", "fp8-masked"};
+    static const char *const PASSES[] = {NULL, "conv2d-fprop", "conv2d-dgrad", "conv2d-wgrad"};
     wm_tuned_plan key = {"", p->group_rows, p->n, p->k, p->groups, wm_usable_sms(p, device), {0}};
     if (p->scaling == SCALING_BLOCKS && p->layout <= LAYOUT_MASKED) {
         snprintf(key.operation, sizeof key.operation, "%s", SCALED[p->layout]);
     } else {
-        const char *name = p->layout == LAYOUT_K_SHARES ? "hc-prenorm"
-                           : p->layout == LAYOUT_TABLE  ? "grouped-gemm"
-                           : wm_groups_k(p->layout)     ? "k-grouped-gemm"
-                           : wm_is_dense(p->layout)     ? "gemm"
-                                                        : "segment-gemm";
+        const char *name = p->conv.pass                   ? PASSES[p->conv.pass]
+                           : p->layout == LAYOUT_K_SHARES ? "hc-prenorm"
+                           : p->layout == LAYOUT_TABLE    ? "grouped-gemm"
+                           : wm_groups_k(p->layout)       ? "k-grouped-gemm"
+                           : wm_is_dense(p->layout)       ? "gemm"
+                                                          : "segment-gemm";
         /* The bits of b's type; then for a and b, whether elements are adjacent along K, across it, or unaligned. */
         snprintf(key.operation, sizeof key.operation, "%s:%d%c%c", name, 8 * wm_type_bytes(p->b_type),
                  "kmuu"[p->a_form], "knuu"[p->b_form]);
@@ -42,8 +44,9 @@ wm_tuned_plan wm_tuning_key(const wm_problem *p, const wm_device *device) {
 
 /* Reads up to the first blank. */
 static bool read_operation(const char **line, wm_tuned_plan *entry) {
-    static const char *const NAMES[] = {"fp8-gemm ",     "fp8-contiguous ", "fp8-offsets ",    "fp8-masked ", "gemm:",
-                                        "segment-gemm:", "grouped-gemm:",   "k-grouped-gemm:", "hc-prenorm:"};
+    static const char *const NAMES[] = {"fp8-gemm ",   "fp8-contiguous ", "fp8-offsets ",  "fp8-masked ",
+                                        "gemm:",       "segment-gemm:",   "grouped-gemm:", "k-grouped-gemm:",
+                                        "hc-prenorm:", "conv2d-fprop:",   "conv2d-dgrad:", "conv2d-wgrad:"};
     const size_t length = strcspn(*line, " ");
     bool is_known = false;
     for (size_t i = 0; i < WM_COUNT(NAMES); i++)

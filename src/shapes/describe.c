@@ -25,6 +25,37 @@ static wm_tensor vector(wm_tensor t, int32_t type, int64_t size) {
     return t;
 }
 
+/* Channels-last. Sizes that overflow give strides that the library refuses. */
+static wm_tensor images(wm_tensor t, int32_t type, int64_t count, int64_t channels, const int64_t *size) {
+    const double span = (double)channels * (double)size[DOWN] * (double)size[ACROSS];
+    return (wm_tensor){
+        NULL,
+        type == TYPE_TF32 ? WM_FP32 : type,
+        t.device,
+        t.device_index,
+        4,
+        {count, channels, size[DOWN], size[ACROSS]},
+        {span < 0x1p62 ? channels * size[DOWN] * size[ACROSS] : -1, 1, channels * size[ACROSS], channels}};
+}
+
+static void describe_convolution(const wm_shape *shape, int64_t batch, wm_tensor place, wm_tensor *at) {
+    const wm_conv_shape *c = &shape->conv;
+    int64_t output[2];
+    for (int axis = DOWN; axis <= ACROSS; axis++) {
+        const int64_t room = c->size[axis] + 2 * c->padding[axis] - (c->taps[axis] - 1) * c->dilation[axis] - 1;
+        output[axis] = room >= 0 && room < INT32_MAX && c->stride[axis] ? room / c->stride[axis] + 1 : 0;
+    }
+    const int32_t types[] = {[A] = shape->a_type, [B] = shape->b_type, [D] = shape->d_type};
+    const wm_conv_slots slots = wm_conv_slots_of(c->pass);
+    at[slots.x] = images(place, types[slots.x], batch, c->channels, c->size);
+    at[slots.w] = images(place, types[slots.w], shape->k, c->channels, c->taps);
+    at[slots.y] = images(place, types[slots.y], batch, shape->k, output);
+    if (shape->accumulates)
+        at[C] = at[D];
+    if (shape->has_bias)
+        at[BIAS] = vector(place, at[D].type, at[D].shape[1]);
+}
+
 wm_operands wm_describe_operands(const wm_shape *shape, int64_t m, int32_t device, int32_t device_index) {
     const wm_tensor place = {.device = device, .device_index = device_index};
     const bool is_batch = shape->layout == WM_DENSE && shape->groups > 1, groups_k = shape->layout == WM_K_OFFSETS;
@@ -34,6 +65,10 @@ wm_operands wm_describe_operands(const wm_shape *shape, int64_t m, int32_t devic
     const int64_t d_groups = is_batch || wm_stacks_outputs(shape->layout) ? shape->groups : 0,
                   blocks = divide_up(shape->k, SCALE_BLOCK);
     wm_operands x = {.alpha = shape->has_alpha ? 0.5 : 1, .beta = shape->accumulates, .workspace_bytes = INT64_MAX};
+    if (shape->kind == CONV2D) {
+        describe_convolution(shape, m, place, x.at);
+        return x;
+    }
     x.at[A] = matrix(place, shape->a_type, a_groups, m, shape->k, shape->order & 2);
     x.at[B] = shape->kind == FP8_GEMM || shape->kind == PRENORM_GEMM
                   ? matrix(place, shape->b_type, b_groups, shape->n, shape->k, false)
@@ -90,6 +125,30 @@ wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_o
     if (shape->kind == PRENORM_GEMM) {
         const wm_prenorm_gemm_args args = {sizeof args, 0, t[A], t[B], t[D], t[SQUARES]};
         return wm_lower_prenorm_gemm(&args, options, will_run, call);
+    }
+    if (shape->kind == CONV2D) {
+        const wm_conv_shape *c = &shape->conv;
+        const wm_conv_slots slots = wm_conv_slots_of(c->pass);
+        const wm_conv2d_args args = {sizeof args,
+                                     c->pass,
+                                     t[slots.x],
+                                     t[slots.w],
+                                     t[slots.y],
+                                     t[C],
+                                     t[BIAS],
+                                     {c->stride[0], c->stride[1]},
+                                     {c->padding[0], c->padding[1]},
+                                     {c->dilation[0], c->dilation[1]},
+                                     &x->alpha,
+                                     &x->beta,
+                                     USUAL_SLOPE,
+                                     shape->activation,
+                                     c->split_k_mode,
+                                     c->split_k_slices,
+                                     x->workspace,
+                                     x->workspace_bytes,
+                                     rounds};
+        return wm_lower_conv2d(&args, options, will_run, call);
     }
     if (shape->kind == GROUPED_GEMM) {
         const uint32_t flags =

@@ -5,6 +5,19 @@
 
 enum { A, A_SCALE, B, B_SCALE, D, C, BIAS, SQUARES, INDEX, TABLE, STATUS, TENSORS };
 
+enum { WM_MOST_EMITTED = 256 }; /* plans, or kernels, in a folder of `warpmill emit` */
+
+/* Which of A, B and D each tensor of a convolution is. */
+typedef struct {
+    int x, w, y;
+} wm_conv_slots;
+
+static inline wm_conv_slots wm_conv_slots_of(int32_t pass) {
+    return pass == WM_FPROP   ? (wm_conv_slots){A, B, D}
+           : pass == WM_DGRAD ? (wm_conv_slots){D, B, A}
+                              : (wm_conv_slots){B, D, A};
+}
+
 /* The tensors of any operation. Those that it lacks are left out. */
 typedef struct {
     wm_tensor at[TENSORS];

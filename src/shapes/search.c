@@ -9,7 +9,7 @@
 #include "shapes/list.h"
 
 /* Past these, only the same few large tiles are chosen. */
-enum { LARGEST_M = 1 << 20, LARGEST_CAPACITY = 1 << 14 };
+enum { LARGEST_M = 1 << 20, LARGEST_CAPACITY = 1 << 14, LARGEST_BATCH = 1 << 12 };
 
 typedef struct {
     char **lines;
@@ -103,6 +103,8 @@ static int64_t size_after(int64_t size) {
 
 /* Groups are taken to differ in size, which puts edges at all sorts of means. */
 static int64_t next_size(const sweep *w, int64_t size) {
+    if (w->shape.kind == CONV2D) /* An image may end anywhere in a tile. */
+        return size + 1 + size / 512;
     const int64_t at_edge = size_after(size), unit = w->shape.layout == WM_MASKED ? 1 : w->shape.groups;
     const int64_t rows = size / unit, with_more_rows = (rows + 1 + rows / 256) * unit;
     const bool has_groups = w->shape.layout != WM_DENSE && w->shape.layout != WM_K_OFFSETS;
@@ -134,7 +136,7 @@ static wm_status visit_sizes(sweep *w) {
     if (w->shape.m_count)
         return WM_OK;
     if (!varies_hint)
-        return visit_up_to(w, LARGEST_M);
+        return visit_up_to(w, w->shape.kind == CONV2D ? LARGEST_BATCH : LARGEST_M);
     for (w->capacity = 1; w->capacity <= LARGEST_CAPACITY; w->capacity *= 2)
         WM_TRY(visit_up_to(w, w->capacity));
     return WM_OK;
@@ -192,7 +194,9 @@ wm_status wm_find_kernels(const char *list, const wm_target *targets, size_t tar
 wm_status wm_targets_of_arch(const char *arch, wm_target targets[WM_MOST_TARGETS], size_t *count) {
     const wm_device *presets;
     WM_TRY(wm_device_presets(arch, &presets, count));
-    for (size_t i = 0; i < *count; i++)
+    for (size_t i = 0; i < *count; i++) {
         targets[i] = (wm_target){.device = presets[i]};
+        WM_TRY(wm_follow_environment(&targets[i].device, false));
+    }
     return WM_OK;
 }

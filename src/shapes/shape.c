@@ -11,8 +11,8 @@ static wm_status read_sizes_of_m(const char *text, wm_shape *shape) {
     do {
         if (shape->m_count == MAX_SIZES_OF_M || !wm_read_number(&at, INT32_MAX, &shape->ms[shape->m_count]) ||
             (*at && *at != ','))
-            return WM_INVALID("--m is \"%s\": it must be up to %d whole numbers from 0 to %d, with commas between",
-                              text, MAX_SIZES_OF_M, INT32_MAX);
+            return WM_INVALID("%s is \"%s\": it must be up to %d whole numbers from 0 to %d, with commas between",
+                              wm_flag_of_m(shape), text, MAX_SIZES_OF_M, INT32_MAX);
         shape->m_count++;
     } while (wm_skip(&at, ","));
     return WM_OK;
@@ -27,9 +27,30 @@ static const wm_choices ACTIVATIONS = {{"none", "relu", "leaky-relu", "gelu", "s
                                        "none, relu, leaky-relu, gelu, silu, sigmoid, tanh or hardswish"};
 static const wm_choices SCHEDULES = {{"any", "data-parallel", "split-k", "stream-k"},
                                      "any, data-parallel, split-k or stream-k"};
+static const wm_choices SPLIT_K_MODES = {{"any", "serial", "parallel"}, "any, serial or parallel"};
 
 void wm_open_shape(wm_shape *shape) {
     *shape = (wm_shape){.n = -1, .k = -1, .b_scale_rows = SCALE_BLOCK, .order = -1, .options = WM_INIT(wm_options)};
+    shape->conv = (wm_conv_shape){.channels = -1, .size = {-1}, .taps = {-1}, .stride = {1, 1}, .dilation = {1, 1}};
+}
+
+static wm_status read_conv_flag(wm_words *words, wm_shape *shape) {
+    wm_conv_shape *c = &shape->conv;
+    const wm_flag flags[] = {
+        {"--batch", .text = &shape->batch_text},
+        {"--channels", .size = &c->channels},
+        {"--size", .pair = c->size},
+        {"--filter", .pair = c->taps},
+        {"--stride", .pair = c->stride},
+        {"--padding", .pair = c->padding},
+        {"--dilation", .pair = c->dilation},
+        {"--split-k-mode", .choice = &c->split_k_mode, &SPLIT_K_MODES},
+        {"--split-k-slices", .size = &c->split_k_slices},
+    };
+    char **const word = words->next;
+    WM_TRY(wm_read_flag(flags, WM_COUNT(flags), words));
+    shape->conv_flag = words->next == word ? shape->conv_flag : *word;
+    return WM_OK;
 }
 
 wm_status wm_read_shape_flag(wm_words *words, wm_shape *shape) {
@@ -54,15 +75,18 @@ wm_status wm_read_shape_flag(wm_words *words, wm_shape *shape) {
         {"--no-pdl", .bits = &shape->options.flags, WM_NO_PDL},
         {"--constant-weights", .bits = &shape->options.flags, WM_CONSTANT_WEIGHTS},
         {"--batch-invariant", .bits = &shape->options.flags, WM_BATCH_INVARIANT},
+        {"--power-of-two-scales", .bits = &shape->options.flags, WM_SCALES_ARE_POWERS_OF_TWO},
     };
-    return wm_read_flag(flags, WM_COUNT(flags), words);
+    char **const word = words->next;
+    WM_TRY(wm_read_flag(flags, WM_COUNT(flags), words));
+    return words->next == word ? read_conv_flag(words, shape) : WM_OK;
 }
 
 static wm_status read_operation(wm_shape *shape) {
     static const struct {
         const char *name;
         wm_operation kind;
-        int32_t layout;
+        int32_t layout; /* or pass */
     } OPERATIONS[] = {
         {"fp8-gemm", FP8_GEMM, WM_DENSE},
         {"fp8-contiguous", FP8_GEMM, WM_CONTIGUOUS},
@@ -75,32 +99,41 @@ static wm_status read_operation(wm_shape *shape) {
         {"k-grouped-gemm", GEMM, WM_K_OFFSETS},
         {"grouped-gemm", GROUPED_GEMM, WM_OFFSETS},
         {"hc-prenorm", PRENORM_GEMM, WM_DENSE},
+        {"conv2d-fprop", CONV2D, WM_FPROP},
+        {"conv2d-dgrad", CONV2D, WM_DGRAD},
+        {"conv2d-wgrad", CONV2D, WM_WGRAD},
     };
     for (size_t i = 0; shape->name && i < WM_COUNT(OPERATIONS); i++)
         if (!strcmp(shape->name, OPERATIONS[i].name)) {
             shape->kind = OPERATIONS[i].kind;
-            shape->layout = OPERATIONS[i].layout;
+            *(shape->kind == CONV2D ? &shape->conv.pass : &shape->layout) = OPERATIONS[i].layout;
             return WM_OK;
         }
     return WM_INVALID("the operation is \"%s\": it must be fp8-gemm, fp8-contiguous, fp8-offsets, fp8-masked, gemm, "
-                      "segment-gemm, contiguous-gemm, masked-gemm, k-grouped-gemm, grouped-gemm or hc-prenorm",
+                      "segment-gemm, contiguous-gemm, masked-gemm, k-grouped-gemm, grouped-gemm, hc-prenorm, "
+                      "conv2d-fprop, conv2d-dgrad or conv2d-wgrad",
                       shape->name ? shape->name : "");
 }
 
 /* Refuses a flag that the operation would ignore. */
 static wm_status check_flags_apply(const wm_shape *shape) {
-    const bool is_plain = shape->kind == GEMM || shape->kind == GROUPED_GEMM;
+    const bool is_plain = shape->kind == GEMM || shape->kind == GROUPED_GEMM, is_conv = shape->kind == CONV2D;
     const struct {
         const char *name;
         bool is_given, applies;
     } flags[] = {
+        {shape->conv_flag, shape->conv_flag, is_conv},
+        {"--m", shape->m_text, !is_conv},
+        {"--n", shape->n >= 0, !is_conv},
+        {"--groups", shape->groups, !is_conv},
+        {"--expected-m", shape->expected_m, !is_conv},
         {"--order", shape->order >= 0, is_plain},
-        {"--activation", shape->activation, is_plain},
-        {"--alpha", shape->has_alpha, is_plain},
+        {"--activation", shape->activation, is_plain || is_conv},
+        {"--alpha", shape->has_alpha, is_plain || is_conv},
         {"--schedule", shape->schedule, shape->kind == GEMM},
         {"--b-scale-rows", shape->b_scale_rows != SCALE_BLOCK, shape->kind == FP8_GEMM},
         {"--index-type", shape->index_type, shape->layout != WM_DENSE && shape->kind != GROUPED_GEMM},
-        {"--bias", shape->has_bias, shape->kind == GEMM || shape->kind == FP8_GEMM},
+        {"--bias", shape->has_bias, shape->kind == GEMM || shape->kind == FP8_GEMM || is_conv},
         {"--accumulate", shape->accumulates, shape->kind != PRENORM_GEMM},
     };
     for (size_t i = 0; i < WM_COUNT(flags); i++)
@@ -129,9 +162,17 @@ static void choose_defaults(wm_shape *shape) {
 wm_status wm_close_shape(const char *operation, wm_shape *shape) {
     shape->name = operation;
     WM_TRY(read_operation(shape));
-    if (shape->m_text)
-        WM_TRY(read_sizes_of_m(shape->m_text, shape));
-    if (shape->n < 0 || shape->k < 0)
+    WM_TRY(check_flags_apply(shape));
+    if (shape->m_text || shape->batch_text)
+        WM_TRY(read_sizes_of_m(shape->m_text ? shape->m_text : shape->batch_text, shape));
+    const wm_conv_shape *c = &shape->conv;
+    if (shape->kind == CONV2D && (c->channels < 0 || shape->k < 0 || c->size[0] < 0 || c->taps[0] < 0))
+        return WM_INVALID("%s is missing: --channels, --size, --k and --filter are all needed",
+                          c->channels < 0  ? "--channels"
+                          : shape->k < 0   ? "--k"
+                          : c->size[0] < 0 ? "--size"
+                                           : "--filter");
+    if (shape->kind != CONV2D && (shape->n < 0 || shape->k < 0))
         return WM_INVALID("%s is missing: --n and --k are both needed", shape->n < 0 ? "--n" : "--k");
     if (shape->kind == FP8_GEMM && shape->layout == WM_DENSE && shape->groups > 1)
         return WM_INVALID("--groups is %d: fp8-gemm has no groups", (int)shape->groups);
@@ -139,7 +180,6 @@ wm_status wm_close_shape(const char *operation, wm_shape *shape) {
         return WM_INVALID("--groups is missing or 0: %s needs at least one", shape->name);
     if (shape->b_scale_rows != 1 && shape->b_scale_rows != 128)
         return WM_INVALID("--b-scale-rows is %d: it must be 128 or 1", (int)shape->b_scale_rows);
-    WM_TRY(check_flags_apply(shape));
     choose_defaults(shape);
     return WM_OK;
 }

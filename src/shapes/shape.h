@@ -4,7 +4,13 @@
 
 enum { MAX_SIZES_OF_M = 256 };
 
-typedef enum { FP8_GEMM, GEMM, GROUPED_GEMM, PRENORM_GEMM } wm_operation;
+typedef enum { FP8_GEMM, GEMM, GROUPED_GEMM, PRENORM_GEMM, CONV2D } wm_operation;
+
+/* What a convolution has beside its batch, which is M, and its filters, which are K. Pairs are down and across. */
+typedef struct {
+    int32_t pass, split_k_mode;
+    int64_t channels, size[2], taps[2], stride[2], padding[2], dilation[2], split_k_slices;
+} wm_conv_shape;
 
 typedef struct {
     const char *name; /* of the operation */
@@ -19,6 +25,8 @@ typedef struct {
     int32_t order; /* bit 1 is set if a is column-major, and bit 0 if b [K, N] is */
     int32_t activation, schedule;
     bool has_bias, has_alpha, accumulates;
+    wm_conv_shape conv;
+    const char *batch_text, *conv_flag; /* the last is any of a convolution's flags that was given */
     wm_options options;
 } wm_shape;
 
@@ -28,3 +36,6 @@ void wm_open_shape(wm_shape *shape);
 wm_status wm_read_shape_flag(wm_words *words, wm_shape *shape);
 /* Checks the flags together and fills in the defaults. --m may be missing. `operation` may be NULL, and is refused. */
 wm_status wm_close_shape(const char *operation, wm_shape *shape);
+
+/* The flag that gives the sizes in `ms`. */
+static inline const char *wm_flag_of_m(const wm_shape *shape) { return shape->kind == CONV2D ? "--batch" : "--m"; }

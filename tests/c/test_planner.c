@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/error.h"
 #include "base/hash.h"
 #include "check.h"
 #include "plan/plan.h"
@@ -36,6 +37,8 @@ static wm_problem random_problem(void) {
     p.sm_budget = RANDOM_OF(0, 0, 1, 7, 66, 131, 1000);
     p.batch_invariant = random_below(2);
     p.constant_weights = random_below(2);
+    p.power_of_two_scales = random_below(4) > 0;
+    p.b_form = p.a_type == TYPE_BF16 ? FORM_ALONG_K : RANDOM_OF(FORM_ALONG_K, FORM_ALONG_K, FORM_ACROSS_K);
     return p;
 }
 
@@ -61,6 +64,30 @@ static wm_problem random_gemm(void) {
     return p;
 }
 
+static int tmem_plans;
+
+static void check_tmem_limits(const wm_problem *p, const wm_device *device, const wm_plan *plan, const char *name) {
+    const wm_config *c = &plan->config;
+    const wm_sm90_shape s = wm_sm90_shape_of(plan->spec);
+    const bool is_prenorm = p->layout == LAYOUT_K_SHARES;
+    const i32 other_columns = is_prenorm ? 128 : 4 + 4 * wm_ceil_div(c->tile_n, 128);
+    tmem_plans++;
+    CHECK(device->arch == 100 && device->opts_in_to_tmem && (is_prenorm || p->power_of_two_scales), "%s", name);
+    CHECK(c->tile_m == 128 && c->tile_n % 16 == 0 && c->tile_n >= 16 && c->tile_n <= 256, "%s", name);
+    CHECK(s.tmem_columns >= 32 && s.tmem_columns <= 512 && !(s.tmem_columns & (s.tmem_columns - 1)), "%s", name);
+    CHECK(s.accumulators * c->tile_n + other_columns <= s.tmem_columns && (s.accumulators == 2 || c->tile_n == 256),
+          "%s", name);
+    CHECK(!plan->spec.b_transposed ||
+              ((s.square == 32 || s.square == 64 || s.square == 128) && c->tile_n % s.square == 0),
+          "%s", name);
+    CHECK(s.scales_at % 128 == 0 && s.scale_bytes % 128 == 0 && c->stages >= 3, "%s", name);
+    /* One worker fewer would need another wave. */
+    const i32 tiles =
+        wm_ceil_div(p->m, 128 << (c->pair == PAIR_DOWN)) * wm_ceil_div(p->n, c->tile_n << (c->pair == PAIR_ACROSS));
+    if (p->layout == LAYOUT_DENSE && plan->workers > 1)
+        CHECK(wm_ceil_div(tiles, plan->workers - 1) > wm_ceil_div(tiles, plan->workers), "%s", name);
+}
+
 static void check_limits(const wm_problem *p, const wm_device *device, const wm_plan *plan) {
     const wm_config *c = &plan->config;
     char name[sizeof((wm_plan_info *)0)->name];
@@ -78,7 +105,11 @@ static void check_limits(const wm_problem *p, const wm_device *device, const wm_
     CHECK(plan->workspace_bytes <= (p->has_workspace ? 64 << 20 : 0) && plan->streamers <= plan->workers, "%s", name);
     CHECK(!p->batch_invariant || (c->split <= 1 && !plan->streamers), "%s", name);
     CHECK(plan->shared_bytes <= device->shared_bytes && plan->threads <= 1024, "%s", name);
-    if (!wm_is_sm90(c->kernel))
+    CHECK(device->arch == 90 || c->kernel == KERNEL_TMEM || (plan->cluster_blocks == 1 && !wm_is_pipelined(c->kernel)),
+          "%s", name);
+    if (c->kernel == KERNEL_TMEM)
+        check_tmem_limits(p, device, plan, name);
+    if (!wm_is_pipelined(c->kernel))
         return;
 
     const wm_sm90_shape s = wm_sm90_shape_of(plan->spec);
@@ -93,7 +124,7 @@ static void check_limits(const wm_problem *p, const wm_device *device, const wm_
 }
 
 static void check_random_problems(const wm_device *device) {
-    for (int round = 0; round < 6000; round++) {
+    for (int round = 0; round < (device->arch == 90 ? 6000 : 3000); round++) {
         const wm_problem p = round % 2 ? random_gemm() : random_problem();
         wm_plan *plans;
         size_t count;
@@ -103,8 +134,8 @@ static void check_random_problems(const wm_device *device) {
             check_limits(&p, device, &plans[i]);
         const wm_plan best = wm_best_plan(&p, device);
         const bool is_general = best.config.kernel == KERNEL_GENERAL;
-        if (p.a_type != TYPE_FP32 && p.a_type != TYPE_FP64 && (p.k || p.scaling == SCALING_BLOCKS))
-            CHECK(is_general == (p.k == 0), "round %d: tensor cores must take all but K = 0", round);
+        CHECK(is_general == (p.a_type == TYPE_FP32 || p.a_type == TYPE_FP64),
+              "round %d: tensor cores must take the rest", round);
         free(plans);
     }
 }
@@ -141,6 +172,13 @@ int main(void) {
     CHECK(wm_device_preset("sm_90a", &device) == WM_OK, "%s", wm_last_error());
     check_random_problems(&device);
     check_few_kernels_serve_every_m(&device);
+    static const char *const OTHERS[] = {"sm_80", "sm_86", "sm_89", "sm_120", "sm_100a", "sm_100a"};
+    for (size_t i = 0; i < WM_COUNT(OTHERS); i++) {
+        CHECK(wm_device_preset(OTHERS[i], &device) == WM_OK, "%s", wm_last_error());
+        device.opts_in_to_tmem = i % 2;
+        check_random_problems(&device);
+    }
+    CHECK(tmem_plans > 5000, "only %d plans use tensor memory", tmem_plans);
     check_sha256();
     return 0;
 }

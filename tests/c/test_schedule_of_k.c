@@ -115,8 +115,8 @@ static void check_plan(const job *j, const wm_plan *plan) {
             slots[tile.slot] = tile;
             written += tile.slot > 0;
         }
-        CHECK(plan->config.split <= 1 || !wm_is_sm90(plan->config.kernel) || count <= 1, "a split block has %d tiles",
-              count);
+        CHECK(plan->config.split <= 1 || !wm_is_pipelined(plan->config.kernel) || count <= 1,
+              "a split block has %d tiles", count);
     }
     for (i32 g = 0; g < p->groups; g++)
         sum -= signature(j->segments[g], 0, j->widths[g], true);

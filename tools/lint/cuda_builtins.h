@@ -43,7 +43,7 @@ __device__ float __fmul_rn(float, float), __fadd_rn(float, float), fma(float, fl
 __device__ double fma(double, double, double), fmin(double, double), fmax(double, double);
 __device__ double erf(double), exp(double), tanh(double), rint(double);
 template <typename T> __device__ T __shfl_up_sync(unsigned, T, unsigned);
-template <typename T> __device__ T __shfl_sync(unsigned, T, int);
+template <typename T> __device__ T __shfl_sync(unsigned, T, int, int = 32);
 template <typename T> __device__ T __shfl_xor_sync(unsigned, T, int);
 
 #include "shared/spec.h"

@@ -1,0 +1,131 @@
+/* `warpmill selftest`: runs every family of kernels that the card has, and checks it against FP64 on the CPU. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/files.h"
+#include "exec/gpu.h"
+#include "selftest_helpers.h"
+#include "shapes/list.h"
+#include "verify.h"
+
+#define DENSE " --m 300 --n 392 --k 1152"
+#define GROUPS " --m 900 --n 264 --k 640 --groups 3"
+#define SCALES " --power-of-two-scales"
+#define IMAGES " --batch 3 --channels 64 --size 15,13 --k 72 --filter 3 --stride 2 --padding 1"
+#define STEM " --batch 2 --channels 3 --size 45,70 --k 64 --filter 7 --stride 2 --padding 3 --a-type fp16"
+
+/* SM100's own come last: they have run on no real card, and a fault in one spoils all that follow. */
+static const struct {
+    const char *plan, *problem;
+} CHECKS[] = {
+    {"general", "fp8-offsets" GROUPS},
+    {"general", "gemm --a-type fp64" DENSE},
+    {"general", "conv2d-dgrad --a-type fp32" IMAGES},
+    {"portable:128x128", "gemm --order nn --bias --activation gelu" DENSE},
+    {"portable:64x64,stream=1", "gemm --a-type tf32 --order tn" DENSE},
+    {"portable:128x64", "fp8-gemm" DENSE},
+    {"portable:16x128", "fp8-gemm --a-type bf16 --m 9 --n 392 --k 1152"},
+    {"portable:64x128", "fp8-contiguous --a-type e5m2" GROUPS},
+    {"portable:32x128", "fp8-masked --expected-m 20" GROUPS},
+    {"portable:64x128", "segment-gemm --a-type fp16" GROUPS},
+    {"portable:64x128", "k-grouped-gemm" GROUPS},
+    {"portable:64x128", "grouped-gemm" GROUPS},
+    {"portable:128x64", "conv2d-fprop" IMAGES},
+    {"portable:128x64", "conv2d-dgrad" IMAGES},
+    {"portable:128x64", "conv2d-wgrad" IMAGES},
+    {"shrink:16x16", "segment-gemm --m 40 --n 16 --k 2048 --groups 8"},
+    {"shrink:32x24", "hc-prenorm --m 70 --n 24 --k 2048"},
+    {"expand:16x256", "segment-gemm --m 40 --n 1024 --k 16 --groups 8"},
+    {"stem", "conv2d-fprop" STEM},
+    {"stem", "conv2d-dgrad" STEM},
+    {"stem", "conv2d-wgrad" STEM},
+    {"tall:256x128,pair=1", "fp8-contiguous" GROUPS},
+    {"tall:64x64,split=3", "fp8-gemm" DENSE},
+    {"skinny:16x64", "fp8-masked --expected-m 10" GROUPS},
+    {"broad:128x256,pair=2", "gemm" DENSE},
+    {"broad:128x128", "grouped-gemm" GROUPS},
+    {"broad:64x24", "hc-prenorm --m 300 --n 24 --k 2048"},
+    {"broad:128x64", "conv2d-fprop" IMAGES},
+    {"broad:128x64", "conv2d-dgrad" IMAGES},
+    {"broad:128x128,split=2", "conv2d-wgrad" IMAGES},
+    {"tmem:128x128", "fp8-gemm" DENSE SCALES},
+    {"tmem:128x256,pair=2", "fp8-gemm --accumulate --b-scale-rows 1" DENSE SCALES},
+    {"tmem:128x144,pair=1", "fp8-contiguous" GROUPS SCALES},
+    {"tmem:128x16", "fp8-masked --expected-m 20" GROUPS SCALES},
+    {"tmem:128x32", "hc-prenorm --m 300 --n 24 --k 2048 --groups 3"},
+};
+
+static wm_status check(const request *r, const char *plan, const char *problem, double *error) {
+    char line[256];
+    request one = *r;
+    workload w;
+    int64_t checked;
+    snprintf(line, sizeof line, "%s", problem);
+    WM_TRY(wm_parse_shape(line, &one.shape));
+    one.shape.options.plan = plan;
+    wm_status status = open_workload(&one, one.shape.ms[0], &w);
+    if (status == WM_OK)
+        status = check_workload(&w, &one.shape.options, error, &checked);
+    close_workload(&w);
+    return status;
+}
+
+/* So that a kernel which would hang fails instead. It costs a compilation, so it is only for those never run before. */
+static void bound_waits(void) {
+    const char *given = wm_environment("WARPMILL_NVRTC_OPTIONS");
+    char options[WM_PATH_BYTES];
+    snprintf(options, sizeof options, "%s -DWM_BOUNDED_WAITS", given ? given : "");
+    setenv("WARPMILL_NVRTC_OPTIONS", options, 1); // NOLINT(concurrency-mt-unsafe): no other thread is running
+}
+
+typedef struct {
+    int passed, failed, skipped;
+} tally;
+
+static void report(wm_status status, const char *result, tally *t) {
+    printf("%s%s\n",
+           status == WM_OK            ? "ok, "
+           : status == WM_UNSUPPORTED ? "skipped: "
+                                      : "FAILED: ",
+           status == WM_OK ? result : wm_last_error());
+    ++*(status == WM_OK ? &t->passed : status == WM_UNSUPPORTED ? &t->skipped : &t->failed);
+}
+
+/* What is about to run is shown first, in case it never ends. */
+static void announce(const char *plan, const char *problem) {
+    printf("%-24s %-16.*s ", plan, (int)strcspn(problem, " "), problem);
+    fflush(stdout);
+}
+
+wm_status run_selftest(const request *r) {
+    wm_gpu *gpu = NULL;
+    const int index = r->device_index < 0 ? 0 : (int)r->device_index;
+    const wm_status found = r->uses_cpu ? WM_NO_DEVICE : wm_gpu_get(index, &gpu);
+    if (found != WM_OK && !r->uses_cpu && (r->device_index >= 0 || found != WM_NO_DEVICE))
+        return found;
+    print_machine();
+    printf("\nChecking %s. Errors are relative to FP64.\n",
+           gpu ? wm_gpu_target(gpu)->device.name : "the CPU back end alone");
+    tally t = {0};
+    for (size_t i = 0; gpu && helper_name(i); i++) {
+        announce("helper", helper_name(i));
+        report(check_helper(i, index), "the CPU's bits", &t);
+    }
+    for (size_t i = 0; i < WM_COUNT(CHECKS); i++) {
+        double error = 0;
+        char result[32];
+        if (i && !strncmp(CHECKS[i].plan, "tmem", 4) && strncmp(CHECKS[i - 1].plan, "tmem", 4) != 0)
+            bound_waits();
+        announce(gpu ? CHECKS[i].plan : "cpu", CHECKS[i].problem);
+        const wm_status status = check(r, gpu ? CHECKS[i].plan : NULL, CHECKS[i].problem, &error);
+        snprintf(result, sizeof result, "error %.1e", error);
+        report(status, result, &t);
+        if (status != WM_OK && status != WM_UNSUPPORTED)
+            printf("    again with: warpmill bench %s%s%s\n", CHECKS[i].problem, gpu ? " --plan " : "",
+                   gpu ? CHECKS[i].plan : "");
+    }
+    printf("\n%d passed, %d failed, %d are not for this card\n", t.passed, t.failed, t.skipped);
+    return t.failed ? WM_FAIL(WM_DRIVER_ERROR, "%d checks failed: please put this whole report in a bug", t.failed)
+                    : WM_OK;
+}

@@ -1,0 +1,47 @@
+/* The constants are from an H100, the only card that the kernel has been timed on. Times are in nanoseconds. */
+#include "plan/portable_cost.h"
+
+#include "plan/family.h"
+#include "plan/overlap.h"
+#include "shared/portable_shape.h"
+
+/* One step of one block: its use of the SM, and its time if it were alone there. */
+typedef struct {
+    double busy_ns, alone_ns;
+} step_cost;
+
+static step_cost cost_of_step(const wm_problem *p, const wm_spec *spec) {
+    const wm_portable_shape s = wm_portable_shape_of(*spec);
+    const double products = spec->tile_m * spec->tile_n / 32.0 * (wm_is_fp8(p->b_type) ? 2 : 1);
+    const double fragment_lines = spec->warps * (s.warp_rows + s.warp_cols), a_lines = s.b_at / (double)LINE_BYTES;
+    const double b_lines = (s.scales_at - s.b_at) / (double)LINE_BYTES, vector_ns = spec->pass ? 1.2 : 0.6;
+    const double item_ns = p->layout == LAYOUT_TABLE || wm_groups_k(p->layout) ? 1.2 : 6;
+    const double copy_ns = a_lines * (spec->a_by_threads || wm_quantizes(p) ? item_ns : vector_ns) +
+                           b_lines * (spec->b_by_threads ? item_ns : vector_ns);
+    const double multiply_ns =
+        wm_overlap(products * 0.85, fragment_lines * (wm_type_bytes(p->b_type) == 2 ? 0.6 : 1.2), 0.4);
+    return (step_cost){multiply_ns + 0.5 * copy_ns, fmax(multiply_ns + 1.5 * copy_ns + 80, 700.0 / (spec->depth - 1))};
+}
+
+void wm_portable_estimate(const wm_problem *p, const wm_device *device, i32 resident, wm_plan *plan) {
+    plan->reason = "there is nothing to do";
+    if (wm_is_empty(p))
+        return;
+    const wm_config *c = &plan->config;
+    const bool is_dense = wm_is_dense(p->layout) || wm_groups_k(p->layout);
+    const step_cost step = cost_of_step(p, &plan->spec);
+    /* A segment's last tile is half full on average. */
+    const double down = is_dense ? wm_ceil_div(p->m, c->tile_m) : fmax(1, (double)p->group_rows / c->tile_m + 0.5);
+    const double tiles = p->groups * down * wm_ceil_div(p->n, c->tile_n), sms = wm_usable_sms(p, device);
+    const double steps = wm_ceil_div(wm_group_depth(p), wm_portable_shape_of(plan->spec).step_depth);
+    const double blocks = plan->streamers ? plan->workers : tiles * c->split, block_steps = tiles * steps / blocks;
+    const double per_sm = is_dense ? ceil(blocks / sms) : fmax(1, blocks / sms + 0.5);
+    const double waves = is_dense ? ceil(per_sm / (sms < device->sms ? 1 : resident)) : fmax(1, per_sm / resident);
+    const double store_ns = c->tile_m * c->tile_n * (c->split > 1 ? 0.15 : 0.06);
+    const double sm_ns = wm_overlap(per_sm * (block_steps * step.busy_ns + store_ns),
+                                    waves * (block_steps * step.alone_ns + 2 * store_ns + 1200), 0.2);
+    const double memory_ns = 1.1 * wm_least_bytes(p) / device->memory_gb_per_s;
+    const double stream_ns = plan->streamers ? 2500 + (double)plan->workspace_bytes / 2500 : 0;
+    plan->estimated_us = (1800 + wm_overlap(sm_ns, memory_ns, 0.2) + stream_ns) / 1e3;
+    plan->reason = memory_ns > sm_ns ? "bound by memory" : "bound by the SMs";
+}
