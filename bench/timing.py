@@ -7,7 +7,7 @@ import time
 
 import torch
 
-MOST_CALLS = 256
+MOST_CALLS, MOST_IDLE_BYTES = 256, 2**34
 
 
 class Burst:
@@ -52,6 +52,9 @@ def race(calls, copies, *, burst_us=3000, rounds=7, rest_s=0.006, expected_us=No
         for name, burst in turns:
             time.sleep(rest_s)
             samples[name].append(burst.microseconds())
+    del bursts, turns, burst
+    if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > MOST_IDLE_BYTES:
+        torch.cuda.empty_cache()  # The pools of graphs that are gone are not given back during a capture.
     return {name: round(statistics.median(times), 2) for name, times in samples.items()}
 
 
