@@ -119,9 +119,11 @@ def test_convolutions(which):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100a", "sm_120"])
 def test_the_kernels_of_every_other_card(arch):
-    stems = [conv_oracle.Problem(conv_cases.ALL["stem_uneven"], which, "cpu", True) for which in conv_oracle.PASSES]
-    fp8 = Problem(cases.ALL["counts"], "cpu", True)
+    stems = [conv_oracle.Problem(conv_cases.ALL["stem"], which, "cpu", True) for which in conv_oracle.PASSES]
+    fp8, bf16 = Problem(cases.ALL["counts"], "cpu", True), Problem(Case("dense", (20,), 392, 1024), "cpu", True)
+    bf16.a = torch.empty(20, 1024, dtype=BF16)
     jobs = [(fp8, "general"), (fp8, "portable:128x128"), (test_prenorm.Prenorm("cpu", True, 13, 24, 512), None)]
+    jobs += [(fp8, "portable:32x128"), (bf16, "portable:32x128")]
     jobs += [
         (gemm_problem(gemm_cases.ALL[name]), plan)
         for name, plan in [("expand", "expand:16x256"), ("tn", "portable:128x128"), ("tf32", "portable:128x128")]

@@ -25,7 +25,11 @@ WM_INLINE row_share load_row_share(const wm_gemm_params *g, wm_tile tile, i32 ro
 /* In each half, the larger magnitude with some sign. Like fmaxf, it passes over a NaN. */
 WM_INLINE u32 larger_of_pairs(u32 a, u32 b) {
     u32 larger;
+#if __CUDA_ARCH__ >= 860
     asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+#else
+    asm("max.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a & 0x7FFF7FFF), "r"(b & 0x7FFF7FFF));
+#endif
     return larger;
 }
 

@@ -23,7 +23,7 @@ WM_CONSTEXPR wm_portable_shape wm_portable_shape_of(wm_spec spec) {
         s.scales_at + (spec.scaling == SCALING_BLOCKS ? wm_round_up((spec.tile_m + spec.tile_n) * 4, LINE_BYTES) : 0);
     s.sums_pitch = spec.tile_n + 8;
     /* Sums, a step's own if they are promoted, and what ptxas was seen to need beside them. */
-    s.registers = s.warp_rows * s.warp_cols / 32 * (wm_is_fp8(spec.b_type) ? 2 : 1) + 120;
+    s.registers = s.warp_rows * s.warp_cols / 32 * (wm_is_fp8(spec.b_type) ? 2 : 1) + (spec.tile_m <= 32 ? 104 : 120);
     s.resident = s.registers > 255 ? 0 : wm_min(3, 2048 / spec.warps / wm_round_up(s.registers, 8));
     s.shared_bytes = wm_max(spec.depth * s.stage_bytes, spec.tile_m * s.sums_pitch * 4);
     return s;

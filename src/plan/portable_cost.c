@@ -15,7 +15,7 @@ static step_cost cost_of_step(const wm_problem *p, const wm_spec *spec) {
     const double products = spec->tile_m * spec->tile_n / 32.0 * (wm_is_fp8(p->b_type) ? 2 : 1);
     const double fragment_lines = spec->warps * (s.warp_rows + s.warp_cols), a_lines = s.b_at / (double)LINE_BYTES;
     const double b_lines = (s.scales_at - s.b_at) / (double)LINE_BYTES, vector_ns = spec->pass ? 1.2 : 0.6;
-    const double item_ns = p->layout == LAYOUT_TABLE || wm_groups_k(p->layout) ? 1.2 : 6;
+    const double item_ns = p->layout == LAYOUT_TABLE || wm_groups_k(p->layout) ? 1.2 : 8.5;
     const double copy_ns = a_lines * (spec->a_by_threads || wm_quantizes(p) ? item_ns : vector_ns) +
                            b_lines * (spec->b_by_threads ? item_ns : vector_ns);
     const double multiply_ns =
@@ -36,12 +36,14 @@ void wm_portable_estimate(const wm_problem *p, const wm_device *device, i32 resi
     const double steps = wm_ceil_div(wm_group_depth(p), wm_portable_shape_of(plan->spec).step_depth);
     const double blocks = plan->streamers ? plan->workers : tiles * c->split, block_steps = tiles * steps / blocks;
     const double per_sm = is_dense ? ceil(blocks / sms) : fmax(1, blocks / sms + 0.5);
-    const double waves = is_dense ? ceil(per_sm / (sms < device->sms ? 1 : resident)) : fmax(1, per_sm / resident);
+    const double waves = is_dense ? ceil(per_sm / (sms < device->sms ? 1 : resident)) : ceil(blocks / sms / resident);
     const double store_ns = c->tile_m * c->tile_n * (c->split > 1 ? 0.15 : 0.06);
     const double sm_ns = wm_overlap(per_sm * (block_steps * step.busy_ns + store_ns),
                                     waves * (block_steps * step.alone_ns + 2 * store_ns + 1200), 0.2);
     const double memory_ns = 1.1 * wm_least_bytes(p) / device->memory_gb_per_s;
     const double stream_ns = plan->streamers ? 2500 + (double)plan->workspace_bytes / 2500 : 0;
-    plan->estimated_us = (1800 + wm_overlap(sm_ns, memory_ns, 0.2) + stream_ns) / 1e3;
+    /* Streamers that cut tiles at different places no longer read the same operands at the same time. */
+    const double scatter = plan->streamers && plan->streamers % plan->streamed_tiles ? 1.06 : 1;
+    plan->estimated_us = (1800 + scatter * wm_overlap(sm_ns, memory_ns, 0.2) + stream_ns) / 1e3;
     plan->reason = memory_ns > sm_ns ? "bound by memory" : "bound by the SMs";
 }
