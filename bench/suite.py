@@ -15,6 +15,8 @@ from pathlib import Path
 import contenders
 import conv_problems
 import gemm_contenders
+import moe_problems
+import mqa_problems
 import torch
 from conv_problems import PASSES, ConvProblem, ConvShape
 from gemm_problems import GemmProblem, GemmShape
@@ -179,6 +181,18 @@ def portable():
         yield {"case": str(shape), "plan": plan, "bytes": shape.least_bytes, "us": race(calls, problem.copies)}
 
 
+def moe():
+    for shape in moe_problems.SHAPES:
+        problem = moe_problems.MoeProblem(shape)
+        calls = problem.contenders()
+        yield {"case": str(shape), "plan": problem.plan(), "us": race(calls, problem.copies, rounds=5)}
+
+
+def mqa():
+    for shape in mqa_problems.SHAPES:
+        yield {"case": str(shape), "us": race(*mqa_problems.contenders(shape), rounds=5)}
+
+
 def bf16_activations():
     for m in 1, 16:
         for n, k in (576, 7168), (4096, 7168), (24576, 1536):
@@ -261,7 +275,19 @@ def first_call():
 
 EXTRAS = {
     part.__name__: part
-    for part in (padding, sizes_of_m, schedules, portable, bf16_activations, host, cold_compile, first_call, throttled)
+    for part in (
+        padding,
+        sizes_of_m,
+        schedules,
+        portable,
+        moe,
+        mqa,
+        bf16_activations,
+        host,
+        cold_compile,
+        first_call,
+        throttled,
+    )
 }
 
 

@@ -182,7 +182,8 @@ class _Operation:
         """With one slice, the planner splits K if that is faster."""
         if split_k_mode not in ("serial", "parallel") or split_k_slices < 1:
             raise ValueError(
-                f"split_k_mode is {split_k_mode!r} and split_k_slices {split_k_slices}: they must be 'serial' or 'parallel', and positive"
+                f"split_k_mode is {split_k_mode!r} and split_k_slices {split_k_slices}: "
+                "they must be 'serial' or 'parallel', and positive"
             )
         if [len(x) for x in (result_size, stride, padding, dilation)] != [4, 2, 2, 2]:
             raise ValueError("result_size must have four sizes, and stride, padding and dilation two each")

@@ -179,6 +179,9 @@ typedef struct {
     wm_tensor status;
     int64_t b_scale_rows; /* rows of b that share a scale: 128 or 1; 0 takes it from b_scale's shape */
     int64_t expected_m;   /* typical valid rows of a group; affects speed only; 0 if unknown */
+    /* For WM_OFFSETS. If it is not 0, index [G] has only the groups' ends. The first starts at 0, and each other one at
+     * the next multiple of this. It may be up to 65536. */
+    int64_t start_alignment;
 } wm_fp8_gemm_args;
 
 WM_API wm_status wm_fp8_gemm(const wm_fp8_gemm_args *args, const wm_options *options, void *stream);
@@ -252,7 +255,8 @@ typedef struct {
     /* Optional, for WM_DENSE. With 0 bytes, the planner keeps to plans that need none. Else it must be large enough. */
     void *workspace;
     int64_t workspace_bytes;
-    uint64_t flags; /* WM_TF32 */
+    uint64_t flags;          /* WM_TF32 */
+    int64_t start_alignment; /* as in wm_fp8_gemm_args, for WM_OFFSETS and WM_K_OFFSETS */
 } wm_gemm_args;
 
 WM_API wm_status wm_gemm(const wm_gemm_args *args, const wm_options *options, void *stream);
@@ -327,6 +331,82 @@ typedef struct {
 } wm_prenorm_gemm_args;
 
 WM_API wm_status wm_prenorm_gemm(const wm_prenorm_gemm_args *args, const wm_options *options, void *stream);
+
+/* ---- A mixture-of-experts layer ---- */
+
+/* out[t] = factor * sum over j, in order and in FP32, of topk_weights[t, j] * y, where for e = topk_ids[t, j]
+ *
+ *     g, u = the two halves of w1[e] @ x[t]
+ *     h    = g * sigmoid(alpha * g) * (u + beta), once g is capped at `limit` and u is clamped to it on both sides
+ *     y    = w2[e] @ h
+ *
+ * g, u and y are rounded to BF16, or to FP16 if x is. With FP8 weights, x and h are quantised as by wm_quantize, to
+ * E4M3 in blocks of 1 x 128. With others, both are rounded to the weights' type. An id of -1 or E is skipped, and so is
+ * an expert that expert_map sends to -1; a token with no expert gets zeros. It takes four or five kernels.
+ *
+ * With `counts` in place of the routing, x and out are [G, M, H], and the first counts[g] rows of out[g] get expert
+ * g's y, in out's type and with no factor. Its other rows are not written.
+ *
+ * Any sizes and strides work, with up to 4096 experts in w1. No tensor of T * top_k rows, or M, may pass 2^37 values.
+ */
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags;         /* WM_POWER_OF_TWO_SCALES, for x and h */
+    wm_tensor x, x_scale;   /* [T, H] of BF16, FP16 or FP32; or with FP8 weights, FP8 with scales as in wm_fp8_gemm */
+    wm_tensor w1, w1_scale; /* [G, 2 * I, H], the gates' rows first; BF16, FP16, or FP8 with scales */
+    wm_tensor w2, w2_scale; /* [G, H, I], of the same type */
+    wm_tensor topk_ids;     /* [T, top_k], WM_INT32 or WM_INT64 */
+    wm_tensor topk_weights; /* [T, top_k], BF16, FP16 or FP32 */
+    wm_tensor expert_map;   /* optional; [E], either index type: each expert's place in w1. Without it E is G. */
+    wm_tensor counts;       /* optional; [G], either index type */
+    wm_tensor out;          /* x's shape, BF16, FP16 or FP32. It may be the same view as x. */
+    wm_tensor status;       /* optional, as in wm_fp8_gemm_args */
+    const double *alpha, *factor; /* in host memory; NULL stands for 1 */
+    double beta, limit;           /* a limit of 0 stands for none */
+    int64_t expected_m;           /* as in wm_fp8_gemm_args */
+    void *workspace;              /* required on a GPU */
+    int64_t workspace_bytes;
+} wm_moe_args;
+
+/* A plan in `options` is "FIRST;SECOND", for the two GEMMs. Either may be empty. */
+WM_API wm_status wm_moe(const wm_moe_args *args, const wm_options *options, void *stream);
+
+/* It depends on the types and sizes alone. With FP8 weights it is about T * top_k * (H + I + 2 * max(H, 2 * I)). */
+WM_API wm_status wm_moe_workspace(const wm_moe_args *args, const wm_options *options, int64_t *bytes);
+
+/* ---- The logits of multi-query attention ---- */
+
+enum {
+    WM_FILL_LOGITS = 1 << 0,     /* what lies outside a query's range gets minus infinity; else it is not written */
+    WM_COMPRESS_LOGITS = 1 << 1, /* column 0 is the first key of each query's range */
+};
+
+/* logits[m, n] = key_scale[n] * sum over h of weights[m, h] * relu(q[m, h] . keys[n]), for starts[m] <= n < ends[m]
+ *
+ * This is the indexer of DeepSeek-V3.2. A range is clamped to the keys that exist. One that passes the columns of
+ * logits, or the pages of its sequence, is cut short and reported as WM_BAD_COUNT.
+ *
+ * With `pages` [B, P], the queries belong to B sequences in equal shares. keys is then [pages, S, D], key_scale is
+ * [pages, S], and key n of sequence b is keys[pages[b, n / S], n % S]. A page that does not exist gives NaN, and is
+ * reported as WM_BAD_ID.
+ *
+ * A GPU needs up to 128 heads; D up to 128; D and S in multiples of 16; stride 1 along D and along the columns of
+ * logits; and the addresses and other strides of q and keys in multiples of 16 bytes. */
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags;
+    wm_tensor q;         /* [M, heads, D], WM_E4M3 */
+    wm_tensor keys;      /* [N, D], WM_E4M3 */
+    wm_tensor key_scale; /* [N], WM_FP32 */
+    wm_tensor weights;   /* [M, heads], BF16, FP16 or FP32 */
+    wm_tensor starts;    /* optional; [M], WM_INT32 or WM_INT64; not with pages */
+    wm_tensor ends;      /* [M], likewise */
+    wm_tensor pages;     /* optional; likewise */
+    wm_tensor logits;    /* [M, any number of columns], BF16, FP16 or FP32 */
+    wm_tensor status;    /* optional, as in wm_fp8_gemm_args */
+} wm_mqa_logits_args;
+
+WM_API wm_status wm_mqa_logits(const wm_mqa_logits_args *args, const wm_options *options, void *stream);
 
 /* ---- Convolution ---- */
 
@@ -435,6 +515,9 @@ WM_API wm_status wm_prenorm_gemm_plans(const wm_prenorm_gemm_args *args, const w
                                        wm_plan_info *plans, size_t capacity, size_t *count);
 WM_API wm_status wm_conv2d_plans(const wm_conv2d_args *args, const wm_options *options, const char *arch,
                                  wm_plan_info *plans, size_t capacity, size_t *count);
+/* Lists the first GEMM's as "NAME;", and then the second's as ";NAME". */
+WM_API wm_status wm_moe_plans(const wm_moe_args *args, const wm_options *options, const char *arch, wm_plan_info *plans,
+                              size_t capacity, size_t *count);
 
 typedef struct {
     uint32_t struct_size;
@@ -457,6 +540,10 @@ WM_API wm_status wm_prenorm_gemm_compile(const wm_prenorm_gemm_args *args, const
                                          wm_kernel_info *info);
 WM_API wm_status wm_conv2d_compile(const wm_conv2d_args *args, const wm_options *options, const char *arch,
                                    wm_kernel_info *info);
+WM_API wm_status wm_moe_compile(const wm_moe_args *args, const wm_options *options, const char *arch,
+                                wm_kernel_info *info);
+WM_API wm_status wm_mqa_logits_compile(const wm_mqa_logits_args *args, const wm_options *options, const char *arch,
+                                       wm_kernel_info *info);
 
 /* ---- Having kernels ready ---- */
 

@@ -15,7 +15,10 @@ import conv_cases
 import conv_oracle
 import gemm_cases
 import gemm_oracle
+import moe_oracle
+import mqa_oracle
 import pytest
+import test_mqa
 import test_prenorm
 import torch
 from oracle import BF16, Case, Problem
@@ -119,7 +122,7 @@ def test_convolutions(which):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100a", "sm_120"])
 def test_the_kernels_of_every_other_card(arch):
-    stems = [conv_oracle.Problem(conv_cases.ALL["stem"], which, "cpu", True) for which in conv_oracle.PASSES]
+    stems = [conv_oracle.Problem(conv_cases.ALL["stem_of_8"], which, "cpu", True) for which in conv_oracle.PASSES]
     fp8, bf16 = Problem(cases.ALL["counts"], "cpu", True), Problem(Case("dense", (20,), 392, 1024), "cpu", True)
     bf16.a = torch.empty(20, 1024, dtype=BF16)
     jobs = [(fp8, "general"), (fp8, "portable:128x128"), (test_prenorm.Prenorm("cpu", True, 13, 24, 512), None)]
@@ -150,9 +153,23 @@ def test_sm100s_own_kernels(monkeypatch):
     assert all(problem.compile(plan, "sm_90a:sm_100a").cubin_bytes for problem, plan in jobs[-2:])
 
 
+def test_the_gemms_of_a_moe_layer():
+    layer = moe_oracle.Layer(moe_oracle.Case(), "cpu", True)
+    masked = moe_oracle.Layer(moe_oracle.Case(counts=(1,) * 5), "cpu", True)
+    for problem, plan in (layer, "tall:128x256;"), (layer, "tall:128x256,pair=2;"), (masked, "tall:128x256,pair=1;"):
+        assert not faults(problem.call(warpmill.precompile, warpmill.moe, plan=plan, arch="sm_90a").log)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80", "sm_86", "sm_89", "sm_100a", "sm_120"])
+def test_the_logits_of_attention(arch):
+    for name in ["plain", "paged", *["heads_32", "heads_100", "paged_pairs", "paged_sevens"] * (arch == "sm_90a")]:
+        problem = mqa_oracle.Logits(test_mqa.CASES[name], "cpu", True)
+        assert not faults(problem.call(warpmill.precompile, warpmill.mqa_logits, arch=arch).log), name
+
+
 def test_helper_kernels():
     log = run(BUILD / "tests/c/helper_kernels")
-    assert log.count("Used") == 18
+    assert log.count("Used") == 26
     assert not faults(log)
 
 

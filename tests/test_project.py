@@ -24,6 +24,8 @@ BELOW = {
     "kernels/general": {"shared", "ptx", "parts"},
     "kernels/sm80": {"shared", "ptx", "parts"},
     "kernels/sm90": {"shared", "ptx", "parts"},
+    "kernels/moe": {"shared", "ptx", "parts"},
+    "kernels/mqa": {"shared", "ptx", "parts"},
     "kernels/sm100": {"shared", "ptx", "parts"},
     "python/binding": set(),
 }

@@ -73,7 +73,7 @@ def test_what_is_not_offered_says_so():
     problem = Problem(Case("ids", (3,), 8, 128), "cpu", exact=True)
     call = problem.a, problem.b, problem.new_output()[1], problem.arguments["ids"]
     with pytest.raises(NotImplementedError, match="use_psum_layout is True"):
-        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(*call, use_psum_layout=True)
+        deep_gemm.k_grouped_fp8_gemm_nt_contiguous(*call[:3], None, call[3], use_psum_layout=True)
     with pytest.raises(NotImplementedError, match=r"recipe_a is \(1, 32\)"):
         deep_gemm.m_grouped_fp8_gemm_nt_contiguous(*call, recipe_a=(1, 32), recipe_b=(1, 32))
     with pytest.raises(ValueError, match="give the first or both of the others"):
@@ -109,6 +109,6 @@ def test_plans_come_best_first_and_can_be_forced():
     assert warpmill.plans(warpmill.fp8_gemm, problem.a, problem.b, arch="sm_90a", plan=plans[5].name)[0] == plans[5]
     unaligned = Problem(Case("dense", (40,), 512, 1024, b_form="transposed"), "cpu", exact=True)
     assert warpmill.plans(warpmill.fp8_gemm, unaligned.a, unaligned.b, arch="sm_90a")[0].name.startswith("broad:")
-    (only,) = warpmill.plans(warpmill.fp8_gemm, torch.empty(40, 1024, dtype=torch.bfloat16), unaligned.b, arch="sm_90a")
+    (only,) = warpmill.plans(warpmill.fp8_gemm, torch.empty(1024, 40).bfloat16().T, problem.b, arch="sm_90a")
     assert only.name == "general"
-    assert "a and b to have stride 1 along K" in only.reason
+    assert "a to have stride 1 along K" in only.reason

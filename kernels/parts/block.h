@@ -26,6 +26,8 @@ enum {
     SCALE_LOADERS = HAS_SCALES ? 2 - QUANTIZES_A : 0,
     A_TRANSPOSED = SPEC.a_transposed,
     B_TRANSPOSED = SPEC.b_transposed,
+    IS_GATED = SPEC.is_gated,
+    STARTS_EARLY = wm_is_dense(SPEC.layout) || SPEC.index_is_settled, /* on its schedule, and on b */
     GROUPS_K = wm_groups_k(SPEC.layout),
     STEP_DEPTH = SHAPE.step_depth,
     B_BOXES = SHAPE.b_boxes,

@@ -62,8 +62,8 @@ WM_INLINE void gather_items(u32 to, gathering g, i32 lines, i32 thread) {
             WM_UNROLL
             for (i32 j = 0; j < WORD_ITEMS; j++)
                 if (wm_is_inside(&g.p->conv.shape, PASS, g.of_a, line, items[j]))
-                    loaded[i][j] =
-                        load_item((const char *)view_of(g)->data + (line.offset + items[j].offset) * ITEM_BYTES);
+                    loaded[i][j] = load_item(
+                        (const char *)view_of(g)->data + (line.offset + items[j].offset) * ITEM_BYTES, ITEM_BYTES);
         }
         WM_UNROLL
         for (i32 i = 0; i < in_flight; i++)

@@ -18,8 +18,6 @@ typedef struct {
     i32 lines, items;
 } patch;
 
-WM_INLINE u32 unit_offset(i32 line, i32 unit) { return line * LINE_BYTES + (unit ^ line % 8) * 16; }
-
 WM_INLINE void copy_vectors(u32 to, patch p, i32 lines_to_write, i32 thread) {
     const i32 unit = thread % 8;
     const char *from = p.from + thread / 8 * p.line_stride * ITEM_BYTES + unit * 16;
@@ -29,10 +27,6 @@ WM_INLINE void copy_vectors(u32 to, patch p, i32 lines_to_write, i32 thread) {
         to += LINES_AT_ONCE * LINE_BYTES;
         from += LINES_AT_ONCE * p.line_stride * ITEM_BYTES;
     }
-}
-
-WM_INLINE u32 load_item(const char *from) {
-    return ITEM_BYTES == 1 ? *(const u8 *)from : ITEM_BYTES == 2 ? *(const u16 *)from : *(const u32 *)from;
 }
 
 WM_INLINE uint4 pack_unit(const u32 *items) {
@@ -57,7 +51,7 @@ WM_INLINE void copy_items(u32 to, patch p, i32 lines_to_write, i32 thread) {
             const char *from = p.from + (line * p.line_stride + unit * UNIT_ITEMS * p.item_stride) * ITEM_BYTES;
             WM_UNROLL
             for (i32 j = 0; j < UNIT_ITEMS; j++, from += p.item_stride * ITEM_BYTES)
-                items[i][j] = j < count ? load_item(from) : 0;
+                items[i][j] = j < count ? load_item(from, ITEM_BYTES) : 0;
         }
         WM_UNROLL
         for (i32 i = 0; i < UNITS_IN_FLIGHT; i++)

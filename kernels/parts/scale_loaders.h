@@ -24,7 +24,8 @@ WM_INLINE scale_run scales_of_tile(const block *b, bool of_a, wm_tile tile, i32 
     if (SPEC.b_scale_per_row)
         return scales_of_rows(&g->b_scale, tile.group, tile.col, wm_max(0, wm_min(TILE_N, g->schedule.n - tile.col)),
                               first_col);
-    const i32 row = wm_min(tile.col + lane_index() * SCALE_COLS, g->schedule.n - 1) / SCALE_BLOCK;
+    const i32 col = IS_GATED ? (tile.col + lane_index() % 2 * g->schedule.n) / 2 : tile.col + lane_index() * SCALE_COLS;
+    const i32 row = wm_min(col, g->schedule.n - 1) / SCALE_BLOCK;
     return {nullptr, (const u32 *)g->b_scale.data + wm_offset(&g->b_scale, tile.group, row, first_col), 0,
             TILE_N / SCALE_COLS};
 }

@@ -5,8 +5,8 @@
 WM_INLINE void schedule_tiles(const block *b) {
     constexpr wm_tiling TILING = wm_tiling_of(SPEC);
     const wm_schedule *schedule = &b->p->gemm.schedule;
-    /* A dense schedule reads no memory, so it can be ready before the previous kernel ends. */
-    if (!wm_is_dense(LAYOUT))
+    /* A schedule that reads nothing of the previous kernel's can be ready before that ends. */
+    if (!STARTS_EARLY)
         wait_for_previous_kernel();
     wm_walk walk = wm_start_walk(schedule, cluster_index(), b->rank);
     for (u32 turn = 0; may_have_tile(turn); turn++) {

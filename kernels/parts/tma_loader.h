@@ -48,9 +48,24 @@ WM_INLINE weight_box weight_box_of(const block *b, wm_tile tile) {
             p->evict == EVICT_ALWAYS || (p->evict == EVICT_IF_READ_ONCE && tile.readers == 1)};
 }
 
+/* A pair that shares b loads one half each. */
+WM_INLINE void load_gates_and_ups(const block *b, wm_tile tile, weight_box box, i32 step, ring r) {
+    WM_UNROLL
+    for (i32 half = 0; half < (PAIR == PAIR_DOWN ? 1 : 2); half++) {
+        const i32 which = PAIR == PAIR_DOWN ? b->rank : half, row = (tile.col + which * b->p->gemm.schedule.n) >> 1;
+        const u32 to = ring_operands(b, r) + A_BYTES + which * (TILE_N / 2 * LINE_BYTES);
+        if (PAIR == PAIR_DOWN)
+            tma_load_to_pair(to, ring_full(b, r), &b->p->b_map, box.group, row, k_of(tile, step));
+        else if (!PAIR || box.map)
+            tma_load(to, ring_full(b, r), &b->p->b_map, box.group, row, k_of(tile, step), box.evicts);
+    }
+}
+
 WM_INLINE void load_weights(const block *b, wm_tile tile, weight_box box, i32 step, ring r) {
     const u32 start = ring_operands(b, r) + A_BYTES, to = start + (box.row - tile.col) * LINE_BYTES;
-    if (B_TRANSPOSED)
+    if (IS_GATED)
+        load_gates_and_ups(b, tile, box, step, r);
+    else if (B_TRANSPOSED)
         load_transposed(b, start, r, &b->p->b_map, tile, step, box.group, tile.col, box.arriving, PAIR == PAIR_DOWN,
                         box.evicts);
     else if (PAIR == PAIR_DOWN && box.map)
@@ -137,7 +152,7 @@ WM_INLINE void load_operands(const block *b) {
         const step_range steps = steps_of(b, tile);
         i32 first_to_load = steps.first;
         if (turn == 0) {
-            if (wm_is_dense(LAYOUT) && !COPIES_B)
+            if (STARTS_EARLY && !COPIES_B)
                 first_to_load += fetch_weights_early(b, tile, box, steps);
             wait_for_previous_kernel();
         }

@@ -10,11 +10,6 @@ enum {
     B_TYPE = SPEC.b_type,
     PROMOTES = wm_is_fp8(SPEC.b_type),
     A_TYPE = PROMOTES && SPEC.a_type == TYPE_BF16 ? TYPE_E4M3 : SPEC.a_type, /* as it lies in the stage */
-#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
-    WIDENS = false,
-#else
-    WIDENS = PROMOTES, /* Hopper and sm_100 have the FP8 instruction in name only: it widens its operands each time. */
-#endif
 };
 
 typedef struct {
@@ -63,11 +58,8 @@ WM_INLINE fragment load_fragment(u32 lines, bool of_a, i32 first_row, i32 block,
 }
 
 WM_INLINE void multiply_fragments(float *sums, fragment a, uint2 b) {
-    if constexpr (WIDENS) {
-        mma(TYPE_FP16, sums, widen_fp8(a.upper.x, A_TYPE), widen_fp8(a.lower.x, A_TYPE), widen_fp8(b.x, B_TYPE));
-        mma(TYPE_FP16, sums, widen_fp8(a.upper.y, A_TYPE), widen_fp8(a.lower.y, A_TYPE), widen_fp8(b.y, B_TYPE));
-    } else if constexpr (PROMOTES) {
-        mma_fp8(A_TYPE, B_TYPE, sums, a.upper, a.lower, b);
+    if constexpr (PROMOTES) {
+        mma_fp8_or_widened(A_TYPE, B_TYPE, sums, a.upper, a.lower, b);
     } else {
         mma(B_TYPE, sums, a.upper, a.lower, b);
     }
@@ -97,11 +89,7 @@ WM_INLINE float scale_in_stage(u32 stage, bool of_a, i32 number, i32 step) {
 
 /* A warp's columns lie within one block of 128. */
 WM_INLINE void promote(u32 stage, i32 step, const warp_sums *product, warp_sums *sums) {
-    enum {
-        DIVISOR = !WIDENS ? 1
-                          : (A_TYPE == (i32)TYPE_E4M3 ? WIDENED_E4M3_DIVISOR : 1) *
-                                (B_TYPE == (i32)TYPE_E4M3 ? WIDENED_E4M3_DIVISOR : 1)
-    };
+    enum { DIVISOR = wm_widened_divisor(A_TYPE, B_TYPE) };
     const i32 lane = lane_index();
     float rows[ROW_BLOCKS * 2], cols[COL_BLOCKS * 2];
     WM_UNROLL

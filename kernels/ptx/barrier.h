@@ -21,7 +21,10 @@ WM_INLINE bool barrier_test(u32 barrier, u32 parity) {
 
 /* With WM_BOUNDED_WAITS, a wait that would hang stops the kernel instead. It is for trying out changes. */
 WM_INLINE void barrier_wait(u32 barrier, u32 parity) {
-#ifdef WM_BOUNDED_WAITS
+#if __CUDA_ARCH__ < 900
+    while (!barrier_test(barrier, parity))
+        __nanosleep(20);
+#elif defined(WM_BOUNDED_WAITS)
     asm volatile("{.reg .pred p; .reg .u32 n; mov.u32 n, 0;"
                  "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 1000; @p bra DONE;"
                  "add.u32 n, n, 1; setp.lt.u32 p, n, 4000000; @p bra AGAIN; trap; DONE:}" ::"r"(barrier),

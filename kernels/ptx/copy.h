@@ -2,6 +2,9 @@
 #pragma once
 #include "shared/params.h"
 
+/* Where 16 bytes of a line lie under TMA's widest swizzle. */
+WM_INLINE u32 unit_offset(i32 line, i32 unit) { return line * LINE_BYTES + (unit ^ line % 8) * 16; }
+
 WM_INLINE u64 evict_first_policy(void) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));

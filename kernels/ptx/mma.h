@@ -52,6 +52,28 @@ WM_INLINE uint2 widen_fp8(u32 word, i32 type) {
     return make_uint2(pairs[0], pairs[1]);
 }
 
+/* Hopper and sm_100 have the FP8 instruction in name only: it widens its operands each time. */
+#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
+enum { WIDENS_FP8 = false };
+#else
+enum { WIDENS_FP8 = true };
+#endif
+
+/* What the next function's products are divided by. */
+WM_CONSTEXPR i32 wm_widened_divisor(i32 a_type, i32 b_type) {
+    return (WIDENS_FP8 && a_type == TYPE_E4M3 ? WIDENED_E4M3_DIVISOR : 1) *
+           (WIDENS_FP8 && b_type == TYPE_E4M3 ? WIDENED_E4M3_DIVISOR : 1);
+}
+
+WM_INLINE void mma_fp8_or_widened(i32 a_type, i32 b_type, float *d, uint2 upper, uint2 lower, uint2 b) {
+    if constexpr (WIDENS_FP8) {
+        mma(TYPE_FP16, d, widen_fp8(upper.x, a_type), widen_fp8(lower.x, a_type), widen_fp8(b.x, b_type));
+        mma(TYPE_FP16, d, widen_fp8(upper.y, a_type), widen_fp8(lower.y, a_type), widen_fp8(b.y, b_type));
+    } else {
+        mma_fp8(a_type, b_type, d, upper, lower, b);
+    }
+}
+
 #define LOAD_4_IF(hints)                                                                                               \
     asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global" hints ".v4.u32 {%0, %1, %2, %3}, [%4];}"          \
                  : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)                                                          \
@@ -87,4 +109,14 @@ WM_INLINE u32 global_load_half_or_zero(bool condition, const void *from) {
 WM_INLINE void prefetch_to_l2_if(bool condition, const void *address) {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(address),
                  "r"((u32)condition));
+}
+
+/* A predicate, where a branch would make ptxas serialise wgmma. */
+WM_INLINE void store_if(bool condition, void *to, i32 type, float x) {
+    if (type == TYPE_FP32)
+        asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.f32 [%0], %1;}" ::"l"(to), "f"(x),
+                     "r"((u32)condition));
+    else
+        asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u16 [%0], %1;}" ::"l"(to),
+                     "h"((u16)wm_to_16_bits(x, 0, type)), "r"((u32)condition));
 }

@@ -36,6 +36,16 @@ WM_INLINE void wgmma_start(float *d, u32 a, u32 b, bool add) {
     // clang-format on
 }
 
+/* Starts d = a * b over the first few quarters of a step. */
+WM_INLINE void wgmma_start_quarters(float *d, u32 a, u32 b, i32 quarters) {
+    asm volatile("wgmma.fence.sync.aligned;" : WGMMA_SUMS(d)::"memory");
+    asm volatile(WGMMA(WGMMA_INPUT_0, WGMMA_INPUT_1, "0") : WGMMA_SUMS(d) : QUARTER(0) : "memory");
+    WM_UNROLL
+    for (i32 i = 1; i < quarters; i++)
+        asm volatile(WGMMA(WGMMA_INPUT_0, WGMMA_INPUT_1, "1") : WGMMA_SUMS(d) : QUARTER(i) : "memory");
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
 /* Starts d += a * b over 256 bytes of K, with a in registers: eight fragments of four, laid out as for mma. b is two
  * tiles, `b_pitch` bytes apart. */
 WM_INLINE void wgmma_start_from_registers(float *d, const u32 (*a)[4], u32 b, i32 b_pitch) {

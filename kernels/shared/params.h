@@ -6,6 +6,11 @@
 enum { SCALING_BLOCKS, SCALING_NONE, SCALING_TENSORS };
 enum { ACT_NONE, ACT_RELU, ACT_LEAKY_RELU, ACT_GELU, ACT_SILU, ACT_SIGMOID, ACT_TANH, ACT_HARDSWISH };
 
+/* g * sigmoid(alpha * g) * (u + beta), once g is capped at the limit and u is clamped to it. */
+typedef struct {
+    float alpha, beta, limit;
+} wm_gate;
+
 /* Any GEMM. b and b_scale are seen as [group, N, K]. The kernels that use no tensor maps need no more than this. */
 typedef struct {
     wm_view a, a_scale, b, b_scale, d, c, bias;
@@ -18,8 +23,12 @@ typedef struct {
     i32 b_scale_shift; /* row n of b uses row n >> b_scale_shift of b_scale */
     i32 split; /* blocks of a cluster that share a tile's K; in a stem kernel, the jobs that share some filters */
     wm_conv_params conv;
+    /* For a gated kernel, whose d has half of the N columns, in FP8. */
+    wm_view d_scale;
+    wm_gate gate;
+    i32 power_of_two;
 } wm_gemm_params;
-WM_STATIC_ASSERT(sizeof(wm_gemm_params) == 768, "host and device layouts differ");
+WM_STATIC_ASSERT(sizeof(wm_gemm_params) == 840, "host and device layouts differ");
 
 /* The factor on a finished sum. */
 WM_INLINE double wm_alpha_of(const wm_gemm_params *p, i32 scaling) {
@@ -115,7 +124,7 @@ typedef struct {
     wm_view padded_offsets, row_map;
     i32 index_type, multiple;
 } wm_pad_params;
-WM_STATIC_ASSERT(sizeof(wm_pad_params) == 264, "host and device layouts differ");
+WM_STATIC_ASSERT(sizeof(wm_pad_params) == 272, "host and device layouts differ");
 
 /* A piece of host memory, sent as a kernel's argument: unlike a copy, a captured graph then holds its own bytes. */
 enum { UPLOAD_WORDS = 34 * TABLE_WORDS }; /* the most whole entries in the 4 KB that every driver allows */

@@ -73,8 +73,8 @@ WM_CONSTEXPR wm_sm90_shape wm_share_registers(wm_sm90_shape s, i32 needed, i32 m
 /* Sums, one wgmma's results if they are promoted, and what ptxas was seen to need beside them. */
 WM_CONSTEXPR i32 wm_consumer_registers(wm_spec spec, wm_sm90_shape s) {
     const i32 sums = s.wgmma_n / 2;
-    const bool is_plain =
-        spec.staging && !spec.c_type && !spec.bias_type && !spec.b_scale_per_row && spec.activation <= ACT_LEAKY_RELU;
+    const bool is_plain = (spec.staging || spec.is_gated) && !spec.c_type && !spec.bias_type && !spec.b_scale_per_row &&
+                          spec.activation <= ACT_LEAKY_RELU;
     const i32 other = is_plain || spec.splits_k ? 32 : 56;
     if (spec.kernel == KERNEL_SKINNY)
         return 2 * sums + sums / 2 + 36; /* It also holds the scales of a. */

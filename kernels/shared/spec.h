@@ -18,6 +18,10 @@ enum {
     KERNEL_CONVERT_SCALES,
     KERNEL_PAD_OFFSETS,
     KERNEL_UPLOAD,
+    KERNEL_DISPATCH,
+    KERNEL_GATE,
+    KERNEL_COMBINE,
+    KERNEL_MQA,
 };
 
 /* Whether it is built on the pipeline of kernels/parts, and takes wm_sm90_params. */
@@ -45,8 +49,10 @@ WM_CONSTEXPR bool wm_is_pipelined(i32 kernel) {
     FIELD(scaling)   /* SCALING_BLOCKS, ... */                                                                         \
     FIELD(has_alpha) /* 0 if sums are not scaled */                                                                    \
     FIELD(activation)                                                                                                  \
-    FIELD(aligned_results) /* N is a multiple of 8, and the rows of d, c and bias are vectors */                       \
-    FIELD(a_transposed)    /* in shared memory its rows run along M, not along K */                                    \
+    FIELD(is_gated)         /* b has the gates' rows and then the ups', and a tile takes half of each */               \
+    FIELD(index_is_settled) /* the previous kernel wrote neither the index nor b, and has outlived whatever did */     \
+    FIELD(aligned_results)  /* N is a multiple of 8, and the rows of d, c and bias are vectors */                      \
+    FIELD(a_transposed)     /* in shared memory its rows run along M, not along K */                                   \
     FIELD(b_transposed)                                                                                                \
     FIELD(a_by_threads) /* it may have any strides, so neither TMA nor plain vector loads can read it */               \
     FIELD(b_by_threads)                                                                                                \

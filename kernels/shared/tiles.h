@@ -38,9 +38,10 @@ typedef struct {
     i32 index_stride, weight_index_stride;
     u32 *status; /* may be null */
     i32 m, n, k, groups;
-    i32 weights;       /* matrices that weight_index chooses from */
-    i32 k_alignment;   /* a power of two. Groups of K start and end on its multiples, or end with K. */
-    u8 table_bytes[4]; /* the element size of each matrix of a table's entries; 0 for one that is not used */
+    i32 weights;         /* matrices that weight_index chooses from */
+    i32 k_alignment;     /* a power of two. Groups of K start and end on its multiples, or end with K. */
+    i32 start_alignment; /* if not 0, offsets are only the groups' ends, and the next starts on a multiple of this */
+    u8 table_bytes[4];   /* the element size of each matrix of a table's entries; 0 for one that is not used */
     i32 workers, band;
     /* Dense only. The first load waits for the first tile, so the host does the divisions: see wm_cut_dense. */
     wm_cut cut;

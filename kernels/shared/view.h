@@ -25,6 +25,10 @@ WM_INLINE i64 wm_offset_of(const wm_view *view, wm_place at) {
     return wm_offset(view, at.group, at.row, at.col) + at.line * view->line_stride;
 }
 
+WM_INLINE u32 load_item(const char *from, i32 bytes) {
+    return bytes == 1 ? *(const u8 *)from : bytes == 2 ? *(const u16 *)from : *(const u32 *)from;
+}
+
 /* The type is an argument so that a kernel which knows it can pass a constant. */
 WM_INLINE float wm_load(const void *data, i64 offset, i32 type) {
     if (type == TYPE_FP32)

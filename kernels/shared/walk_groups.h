@@ -29,6 +29,14 @@ WM_INLINE bool wm_entry_is_right(const wm_schedule *s, const wm_table_entry *e) 
     return is_right;
 }
 
+/* Where a group starts, from the offset before it. A group that ends within the gap is empty. */
+WM_INLINE i32 wm_start_after(const wm_schedule *s, wm_tiling t, i32 before, i32 end) {
+    if (!wm_has_offsets(t.layout) || !s->start_alignment || before < 0 || before > end)
+        return before;
+    const u32 start = ((u32)before + (u32)s->start_alignment - 1) / (u32)s->start_alignment * (u32)s->start_alignment;
+    return start < (u32)end ? (i32)start : end;
+}
+
 /* Reads the ranges of the next 32 groups. Those past the last are empty. */
 WM_INLINE void wm_read_ranges(const wm_schedule *s, wm_tiling t, wm_group_walk *w) {
     const u32 limit = (u32)(wm_groups_k(t.layout) ? s->k : s->m);
@@ -36,8 +44,9 @@ WM_INLINE void wm_read_ranges(const wm_schedule *s, wm_tiling t, wm_group_walk *
     WM_EACH (lane) {
         const i32 group = w->next_group + lane;
         const bool exists = group < s->groups;
-        const i32 start = exists && wm_has_offsets(t.layout) ? wm_index_at(s, t, group) : 0;
-        const i32 end = exists ? wm_index_at(s, t, group + wm_has_offsets(t.layout)) : 0;
+        const i32 at = group + (wm_has_offsets(t.layout) && !s->start_alignment);
+        const i32 before = exists && wm_has_offsets(t.layout) && at ? wm_index_at(s, t, at - 1) : 0;
+        const i32 end = exists ? wm_index_at(s, t, at) : 0, start = wm_start_after(s, t, before, end);
         WM_AT(w->start, lane) = start;
         WM_AT(w->size, lane) = start >= 0 && start <= end ? end - start : -1;
         WM_AT(ends, lane) = (u32)wm_max(0, end);
@@ -53,7 +62,9 @@ WM_INLINE void wm_read_ranges(const wm_schedule *s, wm_tiling t, wm_group_walk *
     WM_EACH (lane) {
         const u32 end = WM_AT(ends, lane), edges = (u32)WM_AT(w->start, lane) | (end == limit ? 0 : end);
         const bool is_misaligned = wm_groups_k(t.layout) && WM_AT(w->size, lane) && edges & (u32)(s->k_alignment - 1);
-        if (w->next_group + lane < s->groups && (WM_AT(w->size, lane) < 0 || end > limit || is_misaligned)) {
+        const bool is_beyond =
+            end > limit && !(wm_has_offsets(t.layout) && s->start_alignment && !WM_AT(w->size, lane));
+        if (w->next_group + lane < s->groups && (WM_AT(w->size, lane) < 0 || is_beyond || is_misaligned)) {
             WM_AT(w->size, lane) = -1;
             wm_report(s->status, wm_has_offsets(t.layout) ? BAD_OFFSET : BAD_COUNT);
         }

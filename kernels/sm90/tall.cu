@@ -7,6 +7,7 @@
  * The tensor cores keep too few bits for a long sum, so each step's product goes to scratch registers and is then
  * scaled and added in FP32 ("promotion"). While one consumer promotes, another multiplies. Whatever else a consumer
  * does, it does while its own wgmma is in flight: that includes storing a piece it finished earlier. */
+#include "parts/gated_epilogue.h"
 #include "parts/promotion.h"
 #include "parts/split_k.h"
 #include "ptx/wgmma.h"
@@ -29,9 +30,14 @@ typedef struct {
 WM_INLINE void store_piece(const block *b, consumer *c, u32 turn, i32 piece, float *sums) {
     const i32 top = b->warp * 16 + piece * PIECE_DOWN;
     wm_tile tile = queue_peek(b, turn);
-    tile.col += piece * PIECE_ACROSS;
-    if (top < uniform(tile.rows))
-        store_sums(b, &b->p->gemm, tile, top, sums, &c->stores);
+    if constexpr (IS_GATED) { /* Both pieces wait for the next tile, whose first step only then overwrites `early`. */
+        if (piece && top < uniform(tile.rows))
+            store_gated(&b->p->gemm, tile, top, c->early, sums);
+    } else {
+        tile.col += piece * PIECE_ACROSS;
+        if (top < uniform(tile.rows))
+            store_sums(b, &b->p->gemm, tile, top, sums, &c->stores);
+    }
 }
 
 WM_INLINE void finish_previous_tile(const block *b, consumer *c) {
@@ -71,7 +77,7 @@ WM_INLINE void multiply_step(const block *b, consumer *c, i32 step, i32 pieces, 
     c->r = ring_next(b, r);
     if (!is_long) /* Only a test: a wait would hold this stage back from the loader just when loads are late. */
         c->is_ready = ring_is_full(b, c->r);
-    else if (pieces == 2 && !is_first ? !stores_early : step < b->last)
+    else if (pieces == 2 && !is_first && !IS_GATED ? !stores_early : step < b->last)
         ring_wait_full(b, c->r);
     wgmma_finish(c->scratch);
     if (SCALE_COLS > 1)
@@ -85,7 +91,7 @@ WM_INLINE void multiply_step(const block *b, consumer *c, i32 step, i32 pieces, 
 
 /* A tile of two pieces has at least two steps. */
 WM_INLINE void multiply_full_tile(const block *b, consumer *c) {
-    enum { PIECES = SHAPE.pieces, STORES_EARLY = PIECES == 2 };
+    enum { PIECES = SHAPE.pieces, STORES_EARLY = PIECES == 2 && !IS_GATED };
     multiply_step(b, c, b->first, PIECES, true, false);
     WM_ROLLED
     for (i32 step = b->first + 1; step <= b->last - STORES_EARLY; step++)
@@ -126,7 +132,7 @@ WM_INLINE void consume(const block *b) {
             finish_previous_tile(b, &c);
             if (!uniform(tile.readers))
                 break;
-            if (SHAPE.pieces == 2 && pieces)
+            if (SHAPE.pieces == 2 && !IS_GATED && pieces)
                 multiply_half_tile(b, &c);
             else
                 c.r = ring_skip(b, c.releases, c.r, b->last + 1 - b->first);

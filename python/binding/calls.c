@@ -1,16 +1,19 @@
 #include "calls.h"
 
-#define DEFINE_OPERATION(name)                                                                                         \
+#define DEFINE_RUN_AND_COMPILE(name)                                                                                   \
     static wm_status run_##name(const void *args, const wm_options *options, void *stream) {                           \
         return wm_##name(args, options, stream);                                                                       \
-    }                                                                                                                  \
-    static wm_status plan_##name(const void *args, const wm_options *options, const char *arch, wm_plan_info *plans,   \
-                                 size_t capacity, size_t *count) {                                                     \
-        return wm_##name##_plans(args, options, arch, plans, capacity, count);                                         \
     }                                                                                                                  \
     static wm_status compile_##name(const void *args, const wm_options *options, const char *arch,                     \
                                     wm_kernel_info *info) {                                                            \
         return wm_##name##_compile(args, options, arch, info);                                                         \
+    }
+
+#define DEFINE_OPERATION(name)                                                                                         \
+    DEFINE_RUN_AND_COMPILE(name)                                                                                       \
+    static wm_status plan_##name(const void *args, const wm_options *options, const char *arch, wm_plan_info *plans,   \
+                                 size_t capacity, size_t *count) {                                                     \
+        return wm_##name##_plans(args, options, arch, plans, capacity, count);                                         \
     }                                                                                                                  \
     const operation name##_operation = {run_##name, plan_##name, compile_##name}
 
@@ -19,9 +22,14 @@ DEFINE_OPERATION(gemm);
 DEFINE_OPERATION(grouped_gemm);
 DEFINE_OPERATION(prenorm_gemm);
 DEFINE_OPERATION(conv2d);
+DEFINE_OPERATION(moe);
+DEFINE_RUN_AND_COMPILE(mqa_logits)
+const operation mqa_logits_operation = {run_mqa_logits, NULL, compile_mqa_logits};
 
 static PyObject *list_plans(const call *c, const char *arch) {
     size_t total = 0;
+    if (!c->operation->plans)
+        return PyErr_Format(PyExc_ValueError, "the call has one kernel, and no plans");
     CALL_OR_RAISE(c->operation->plans(c->args, &c->options, arch, NULL, 0, &total));
     wm_plan_info *plans = PyMem_Calloc(total, sizeof *plans);
     if (!plans)
@@ -48,13 +56,14 @@ static PyObject *compile_kernel(const call *c, const char *arch) {
                          PyBool_FromLong(info.was_bundled != 0));
 }
 
-/* An inquiry is a tuple: whether to compile, the architecture, and a list that takes the answer. */
+/* An inquiry is a tuple: whether to compile, the architecture, and a list that takes the answer, or None. */
 static PyObject *answer(const call *c) {
     const char *arch;
     if (!has_count(PyTuple_Size(c->inquiry), 3) || !read_text(PyTuple_GetItem(c->inquiry, 1), "arch", &arch))
         return NULL;
     PyObject *found = PyTuple_GetItem(c->inquiry, 0) == Py_True ? compile_kernel(c, arch) : list_plans(c, arch);
-    const bool is_given = found && PyList_Append(PyTuple_GetItem(c->inquiry, 2), found) == 0;
+    PyObject *answers = PyTuple_GetItem(c->inquiry, 2);
+    const bool is_given = found && (answers == Py_None || PyList_Append(answers, found) == 0);
     Py_XDECREF(found);
     return is_given ? Py_NewRef(Py_None) : NULL;
 }

@@ -10,7 +10,7 @@ typedef struct {
 } operation;
 
 extern const operation fp8_gemm_operation, gemm_operation, grouped_gemm_operation, prenorm_gemm_operation,
-    conv2d_operation;
+    conv2d_operation, moe_operation, mqa_logits_operation;
 
 typedef struct {
     const operation *operation;

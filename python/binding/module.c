@@ -8,12 +8,13 @@ static PyObject *fp8_gemm(PyObject *module, PyObject *const *v, Py_ssize_t count
     call c = {&fp8_gemm_operation, &x, .first = &x.a};
     PyObject *b_object;
     x.struct_size = sizeof x;
-    if (!has_count(count, 11) || !read_small_integer(v[0], "layout", &x.layout) ||
+    if (!has_count(count, 12) || !read_small_integer(v[0], "layout", &x.layout) ||
         !read_operand(v[1], "a", "a_scale", &x.a, &x.a_scale, &c.first_object) ||
         !read_operand(v[2], "b", "b_scale", &x.b, &x.b_scale, &b_object) || !read_tensor(v[3], "d", &x.d) ||
         !read_tensor(v[4], "c", &x.c) || !read_tensor(v[5], "bias", &x.bias) || !read_tensor(v[6], "index", &x.index) ||
         !read_tensor(v[7], "status", &x.status) || !read_integer(v[8], "b_scale_rows", &x.b_scale_rows) ||
-        !read_integer(v[9], "expected_m", &x.expected_m) || !read_options(v[10], &c.options, &c.inquiry))
+        !read_integer(v[9], "expected_m", &x.expected_m) || !read_integer(v[10], "alignment", &x.start_alignment) ||
+        !read_options(v[11], &c.options, &c.inquiry))
         return NULL;
     return finish_call(&c);
 }
@@ -38,13 +39,14 @@ static PyObject *gemm(PyObject *module, PyObject *const *v, Py_ssize_t count) {
     wm_gemm_args x = {sizeof x, .alpha = &f.alpha, .beta = &f.beta};
     call c = {&gemm_operation, &x, .first = &x.a};
     PyObject *b_object;
-    if (!has_count(count, 13) || !read_small_integer(v[0], "layout", &x.layout) ||
+    if (!has_count(count, 14) || !read_small_integer(v[0], "layout", &x.layout) ||
         !read_operand(v[1], "a", "a_scale", &x.a, &x.a_scale, &c.first_object) ||
         !read_operand(v[2], "b", "b_scale", &x.b, &x.b_scale, &b_object) || !read_tensor(v[3], "d", &x.d) ||
         !read_tensor(v[4], "c", &x.c) || !read_tensor(v[5], "bias", &x.bias) || !read_tensor(v[6], "index", &x.index) ||
         !read_tensor(v[7], "weight_index", &x.weight_index) || !read_tensor(v[8], "status", &x.status) ||
         !read_formula(v[9], &f) || !read_small_integer(v[10], "schedule", &x.schedule) ||
-        !read_integer(v[11], "expected_m", &x.expected_m) || !read_options(v[12], &c.options, &c.inquiry))
+        !read_integer(v[11], "expected_m", &x.expected_m) || !read_integer(v[12], "alignment", &x.start_alignment) ||
+        !read_options(v[13], &c.options, &c.inquiry))
         return NULL;
     x.slope = f.slope;
     x.activation = f.activation;
@@ -126,16 +128,21 @@ static bool read_pair(PyObject *object, const char *name, int64_t *pair) {
            read_integer(PyTuple_GetItem(object, 1), name, &pair[1]);
 }
 
+/* The two tensors that the pass reads come first, and then the one that it writes. */
 static PyObject *conv2d(PyObject *module, PyObject *const *v, Py_ssize_t count) {
     (void)module;
     formula f;
     wm_conv2d_args x = {sizeof x, .alpha = &f.alpha, .beta = &f.beta};
     call c = {&conv2d_operation, &x, .first = &x.x};
     if (!has_count(count, 13) || !read_small_integer(v[0], "pass", &x.pass) ||
-        !read_tensor(c.first_object = v[1], "x", &x.x) || !read_tensor(v[2], "w", &x.w) ||
-        !read_tensor(v[3], "y", &x.y) || !read_tensor(v[4], "c", &x.c) || !read_tensor(v[5], "bias", &x.bias) ||
-        !read_pair(v[6], "stride", x.stride) || !read_pair(v[7], "padding", x.padding) ||
-        !read_pair(v[8], "dilation", x.dilation) || !read_formula(v[9], &f) ||
+        !read_tensor(c.first_object = v[x.pass == WM_DGRAD ? 3 : 1], "x", &x.x) ||
+        !read_tensor(v[x.pass == WM_FPROP   ? 2
+                       : x.pass == WM_DGRAD ? 1
+                                            : 3],
+                     "w", &x.w) ||
+        !read_tensor(v[x.pass == WM_FPROP ? 3 : 2], "y", &x.y) || !read_tensor(v[4], "c", &x.c) ||
+        !read_tensor(v[5], "bias", &x.bias) || !read_pair(v[6], "stride", x.stride) ||
+        !read_pair(v[7], "padding", x.padding) || !read_pair(v[8], "dilation", x.dilation) || !read_formula(v[9], &f) ||
         !read_small_integer(v[10], "split_k_mode", &x.split_k_mode) ||
         !read_integer(v[11], "split_k_slices", &x.split_k_slices) || !read_options(v[12], &c.options, &c.inquiry))
         return NULL;
@@ -150,6 +157,47 @@ static PyObject *conv2d(PyObject *module, PyObject *const *v, Py_ssize_t count) 
             return raise_status(status);
     }
     return finish_call_with_workspace(&c, x.workspace_bytes, &x.workspace);
+}
+
+static PyObject *moe(PyObject *module, PyObject *const *v, Py_ssize_t count) {
+    (void)module;
+    double alpha, factor;
+    wm_moe_args x = {sizeof x, .alpha = &alpha, .factor = &factor};
+    call c = {&moe_operation, &x, .first = &x.x};
+    PyObject *unused;
+    if (!has_count(count, 16) || !read_operand(v[0], "x", "x_scale", &x.x, &x.x_scale, &c.first_object) ||
+        !read_operand(v[1], "w1", "w1_scale", &x.w1, &x.w1_scale, &unused) ||
+        !read_operand(v[2], "w2", "w2_scale", &x.w2, &x.w2_scale, &unused) ||
+        !read_tensor(v[3], "topk_ids", &x.topk_ids) || !read_tensor(v[4], "topk_weights", &x.topk_weights) ||
+        !read_tensor(v[5], "expert_map", &x.expert_map) || !read_tensor(v[6], "counts", &x.counts) ||
+        !read_tensor(v[7], "out", &x.out) || !read_tensor(v[8], "status", &x.status) ||
+        !read_number(v[9], "alpha", &alpha) || !read_number(v[10], "beta", &x.beta) ||
+        !read_number(v[11], "limit", &x.limit) || !read_number(v[12], "factor", &factor) ||
+        !read_integer(v[14], "expected_m", &x.expected_m) || !read_options(v[15], &c.options, &c.inquiry))
+        return NULL;
+    x.flags = v[13] == Py_True ? WM_POWER_OF_TWO_SCALES : 0;
+    int64_t bytes;
+    const wm_status status = wm_moe_workspace(&x, &c.options, &bytes);
+    if (status != WM_OK)
+        return raise_status(status);
+    x.workspace_bytes = bytes;
+    return finish_call_with_workspace(&c, bytes, &x.workspace);
+}
+
+static PyObject *mqa_logits(PyObject *module, PyObject *const *v, Py_ssize_t count) {
+    (void)module;
+    wm_mqa_logits_args x = WM_INIT(wm_mqa_logits_args);
+    call c = {&mqa_logits_operation, &x, .first = &x.q};
+    PyObject *unused;
+    if (!has_count(count, 11) || !read_tensor(c.first_object = v[0], "q", &x.q) ||
+        !read_operand(v[1], "keys", "key_scale", &x.keys, &x.key_scale, &unused) ||
+        !read_tensor(v[2], "weights", &x.weights) || !read_tensor(v[3], "starts", &x.starts) ||
+        !read_tensor(v[4], "ends", &x.ends) || !read_tensor(v[5], "pages", &x.pages) ||
+        !read_tensor(v[6], "logits", &x.logits) || !read_tensor(v[7], "status", &x.status) ||
+        !read_options(v[10], &c.options, &c.inquiry))
+        return NULL;
+    x.flags = (v[8] == Py_True ? WM_FILL_LOGITS : 0) | (v[9] == Py_True ? WM_COMPRESS_LOGITS : 0);
+    return finish_call(&c);
 }
 
 static PyObject *pad_offsets(PyObject *module, PyObject *const *v, Py_ssize_t count) {
@@ -198,10 +246,21 @@ static PyObject *version(PyObject *module, PyObject *const *v, Py_ssize_t count)
 }
 
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL}
-static PyMethodDef methods[] = {
-    METHOD(fp8_gemm),   METHOD(gemm),        METHOD(grouped_gemm), METHOD(grouped_gemm_table), METHOD(prenorm_gemm),
-    METHOD(conv2d),     METHOD(pad_offsets), METHOD(quantize),     METHOD(convert_scales),     METHOD(prepare),
-    METHOD(add_bundle), METHOD(version),     {NULL, NULL, 0, NULL}};
+static PyMethodDef methods[] = {METHOD(fp8_gemm),
+                                METHOD(gemm),
+                                METHOD(grouped_gemm),
+                                METHOD(grouped_gemm_table),
+                                METHOD(prenorm_gemm),
+                                METHOD(conv2d),
+                                METHOD(moe),
+                                METHOD(mqa_logits),
+                                METHOD(pad_offsets),
+                                METHOD(quantize),
+                                METHOD(convert_scales),
+                                METHOD(prepare),
+                                METHOD(add_bundle),
+                                METHOD(version),
+                                {NULL, NULL, 0, NULL}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "warpmill._core", .m_methods = methods};
 

@@ -1,12 +1,17 @@
 """Tensor-core matrix kernels for mixture-of-experts models. Importing it loads neither torch nor CUDA."""
 
+import importlib
+from types import ModuleType
+
 from warpmill import _core, deep_gemm, flashinfer
+from warpmill._attention import mqa_logits
 from warpmill._conv import conv2d, conv2d_dgrad, conv2d_wgrad
 from warpmill._emit import emit
 from warpmill._fp8_gemm import fp8_gemm
 from warpmill._gemm import gemm
 from warpmill._grouped import grouped_gemm, grouped_gemm_table
 from warpmill._inspect import Kernel, Plan, plans, precompile
+from warpmill._moe import moe
 from warpmill._prenorm import prenorm_gemm
 from warpmill._prepare import add_bundle, prepare
 from warpmill._scales import column_major_scales, pack_ue8m0, quantize, requantize, unpack_ue8m0
@@ -35,6 +40,8 @@ __all__ = [
     "grouped_gemm",
     "grouped_gemm_table",
     "k_grouped_gemm",
+    "moe",
+    "mqa_logits",
     "pack_ue8m0",
     "pad_offsets",
     "plans",
@@ -46,3 +53,10 @@ __all__ = [
     "segment_gemm",
     "unpack_ue8m0",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These two import torch, so they wait until they are used."""
+    if name not in ("distributed", "nn"):
+        raise AttributeError(f"module 'warpmill' has no attribute {name!r}")
+    return importlib.import_module(f"warpmill.{name}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from warpmill import _core
+from warpmill import _route
 from warpmill._attributes import require_tensor
 from warpmill._settings import Settings, choice_of, formula_of, given_output, options_of, result_type
 from warpmill._types import DGRAD, FPROP, WGRAD
@@ -44,13 +44,19 @@ class Geometry(NamedTuple):
     dilation: tuple[int, int]
 
 
-def _integers(name: str, value: Any, count: int) -> tuple[int, ...]:
+def _integers(name: str, value: Any, count: int) -> tuple[Any, ...]:
+    import torch
+
+    kept = int, torch.SymInt  # Asking a traced size for its index would fix it.
     try:
-        numbers = tuple(map(operator.index, value if hasattr(value, "__len__") else (value,)))
+        numbers = tuple(
+            n if isinstance(n, kept) else operator.index(n) for n in (value if hasattr(value, "__len__") else [value])
+        )
     except TypeError:
         numbers = ()
-    numbers *= 2 if (len(numbers), count) == (1, 2) else 1
-    if len(numbers) != count or min(numbers) < 0:
+    if (len(numbers), count) == (1, 2):
+        numbers = numbers[0], numbers[0]
+    if len(numbers) != count or any(n < 0 for n in numbers):
         rule = "one or two integers" if count == 2 else f"{count} integers"
         raise ValueError(f"{name} is {value!r}: it must be {rule}, and not negative")
     return numbers
@@ -100,10 +106,9 @@ def run_pass(
     elif which != FPROP and require_tensor(out, "out").shape != tuple(shape):
         raise ValueError(f"out has shape {list(out.shape)}: it must be {list(shape)}")
     d = given_output(out, out_dtype)
-    x, w, y = (a, b, d) if which == FPROP else (d, a, b) if which == DGRAD else (a, d, b)
     formula = formula_of(alpha, beta, activation, negative_slope, tf32)
     mode = choice_of("split_k_mode", split_k_mode, _SPLIT_K_MODES)
-    _core.conv2d(which, x, w, y, c, bias, *geometry, formula, mode, split_k_slices, options_of(**settings))
+    _route.conv2d(which, a, b, d, c, bias, *geometry, formula, mode, split_k_slices, options_of(**settings))
     return out
 
 

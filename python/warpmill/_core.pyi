@@ -15,6 +15,7 @@ def fp8_gemm(
     status: Tensor | None,
     b_scale_rows: int,
     expected_m: int | None,
+    alignment: int,
     options: Options,
     /,
 ) -> None: ...
@@ -31,6 +32,7 @@ def gemm(
     formula: Formula,
     schedule: int,
     expected_m: int | None,
+    alignment: int,
     options: Options,
     /,
 ) -> None: ...
@@ -56,9 +58,9 @@ def grouped_gemm_table(
 def prenorm_gemm(a: Tensor, b: Tensor, d: Tensor, squares: Tensor, options: Options, /) -> None: ...
 def conv2d(
     which: int,
-    x: Tensor,
-    w: Tensor,
-    y: Tensor,
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
     c: Tensor | None,
     bias: Tensor | None,
     stride: tuple[int, int],
@@ -67,6 +69,39 @@ def conv2d(
     formula: Formula,
     split_k_mode: int,
     split_k_slices: int | None,
+    options: Options,
+    /,
+) -> None: ...
+def moe(
+    x: Operand | Tensor,
+    w1: Operand | Tensor,
+    w2: Operand | Tensor,
+    topk_ids: Tensor | None,
+    topk_weights: Tensor | None,
+    expert_map: Tensor | None,
+    counts: Tensor | None,
+    out: Tensor,
+    status: Tensor | None,
+    alpha: float,
+    beta: float,
+    limit: float,
+    factor: float,
+    power_of_two: bool,
+    expected_m: int | None,
+    options: Options,
+    /,
+) -> None: ...
+def mqa_logits(
+    q: Tensor,
+    keys: Operand,
+    weights: Tensor,
+    starts: Tensor | None,
+    ends: Tensor,
+    pages: Tensor | None,
+    logits: Tensor,
+    status: Tensor | None,
+    fill: bool,
+    compress: bool,
     options: Options,
     /,
 ) -> None: ...

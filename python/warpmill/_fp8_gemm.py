@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from warpmill import _core
+from warpmill import _route
 from warpmill._attributes import require_tensor
 from warpmill._scales import aligned_operand, quantize
 from warpmill._settings import Settings, given_output, options_of
@@ -48,9 +48,11 @@ def _output(a: Operand | Tensor, b: Operand, out: Tensor | None, out_dtype: torc
     return data.new_empty(shape, dtype=out_dtype or torch.bfloat16)
 
 
-def _quantized_if_large(a: Tensor, layout: int, expected_m: int | None, options: Options) -> Operand | Tensor:
+def quantized_if_large(a: Tensor, layout: int, expected_m: int | None, options: Options) -> Operand | Tensor:
     import torch
 
+    if torch.compiler.is_compiling():
+        return a  # The operator decides when it runs, so that one graph serves every M.
     if require_tensor(a, "a").dtype != torch.bfloat16 or a.dim() != (3 if layout == MASKED else 2) or any(options[2:]):
         return a  # The library refuses it, or the caller has chosen a kernel or asks about them.
     rows = expected_m if layout == MASKED and expected_m else a.shape[-2]
@@ -67,6 +69,7 @@ def fp8_gemm(
     ids: Tensor | None = None,
     offsets: Tensor | None = None,
     counts: Tensor | None = None,
+    start_alignment: int = 0,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     c: Tensor | None = None,
@@ -81,7 +84,8 @@ def fp8_gemm(
     At most one of these groups the rows of `a`, and then `b` is [G, N, K]:
 
     - `ids` [M]: each row's group, or -1 for padding;
-    - `offsets` [G + 1]: group g owns rows `offsets[g]:offsets[g + 1]`;
+    - `offsets` [G + 1]: group g owns rows `offsets[g]:offsets[g + 1]`. With `start_alignment` it has only the G
+      ends, and each group starts on the next multiple of that;
     - `counts` [G]: `a` is [G, M, K], and the first `counts[g]` rows of group g are valid.
 
     Only valid rows of `out` are written. The others are left as they were, or uninitialised in a new tensor.
@@ -92,8 +96,10 @@ def fp8_gemm(
     if out is None or out_dtype is not None:
         out = _output(a, b, out, out_dtype)
     if not isinstance(a, (tuple, list)):
-        a = _quantized_if_large(a, layout, expected_m, options)
-    _core.fp8_gemm(layout, a, b, out, c, bias, index, status, b_scale_rows(recipe), expected_m, options)
+        a = quantized_if_large(a, layout, expected_m, options)
+    _route.fp8_gemm(
+        layout, a, b, out, c, bias, index, status, b_scale_rows(recipe), expected_m, start_alignment, options
+    )
     return out
 
 

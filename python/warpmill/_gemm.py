@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from warpmill import _core
+from warpmill import _route
 from warpmill._attributes import require_tensor
 from warpmill._settings import (
     Settings,
@@ -34,7 +34,7 @@ def _batch_shape(a: Tensor, b: Tensor) -> Sequence[int]:
     import torch
 
     try:
-        return tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))  # type: ignore[no-untyped-call, unused-ignore]
+        return tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
     except RuntimeError:
         raise ValueError(f"a has shape {list(a.shape)} and b {list(b.shape)}: their batches must broadcast") from None
 
@@ -105,5 +105,5 @@ def gemm(
         bias = None if bias is None else _as_one_batch(bias, "bias", batch, matrix_rank=1)
     formula = formula_of(alpha, beta, activation, negative_slope, tf32)
     forced = choice_of("schedule", schedule, _SCHEDULES)
-    _core.gemm(DENSE, a, b, d, c, bias, None, None, None, formula, forced, None, options_of(**settings))
+    _route.gemm(DENSE, a, b, d, c, bias, None, None, None, formula, forced, None, 0, options_of(**settings))
     return out

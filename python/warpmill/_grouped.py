@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from warpmill import _core
+from warpmill import _route
 from warpmill._attributes import require_tensor, type_number
 from warpmill._settings import (
     Settings,
@@ -55,7 +55,7 @@ def grouped_gemm(
             shape = (*require_tensor(left, f"a[{i}]").shape[:1], *require_tensor(right, f"b[{i}]").shape[-1:])
             out.append(left.new_empty(shape, dtype=result_type(left, out_dtype)))
     d = [given_output(matrix, out_dtype) for matrix in _listed(out, "out")]
-    _core.grouped_gemm(
+    _route.grouped_gemm(
         a, b, c, d, None, formula_of(alpha, beta, activation, negative_slope, tf32), options_of(**settings)
     )
     return d
@@ -86,4 +86,4 @@ def grouped_gemm_table(
     *numbers, flags = formula_of(alpha, beta, activation, negative_slope, tf32)
     flags += A_IS_COLUMN_MAJOR * bool(column_major[0]) + B_IS_COLUMN_MAJOR * bool(column_major[1])
     types = operands, operands, results, results
-    _core.grouped_gemm_table(table, types, tuple(expected_size), status, (*numbers, flags), options_of(**settings))
+    _route.grouped_gemm_table(table, types, tuple(expected_size), status, (*numbers, flags), options_of(**settings))

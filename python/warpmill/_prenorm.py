@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from warpmill import _core
+from warpmill import _route
 from warpmill._attributes import require_tensor
 from warpmill._settings import (
     Settings,
@@ -44,5 +44,5 @@ def prenorm_gemm(
         raise ValueError(f"out is a {type(out).__name__}: it must be a (d, squares) pair")
     else:
         check_splits(out[0], num_splits)
-    _core.prenorm_gemm(a, b, out[0], out[1], options_of(**settings))
+    _route.prenorm_gemm(a, b, out[0], out[1], options_of(**settings))
     return out

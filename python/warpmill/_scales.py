@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from warpmill import _core
+from warpmill import _route
 from warpmill._attributes import require_tensor
 from warpmill._settings import data_of
 from warpmill._types import NO_PDL, SCALE_BLOCK, Operand
@@ -66,7 +66,7 @@ def quantize(
         out = like.new_empty(like.shape, dtype=dtype or torch.float8_e4m3fn), scale
     elif dtype is not None and dtype != require_tensor(out[0], "data").dtype:
         raise ValueError(f"dtype is {dtype}: it must be left out or be that of out, {out[0].dtype}")
-    _core.quantize(x, out, block[0], block[1], bool(power_of_two), (0 if pdl else NO_PDL, sm_budget, None, None))
+    _route.quantize(x, out, block[0], block[1], bool(power_of_two), (0 if pdl else NO_PDL, sm_budget, None, None))
     return out
 
 
@@ -82,7 +82,7 @@ def _convert(scale: Tensor, cols: int, dtype: torch.dtype, out: Tensor | None, s
         out = _empty_scales(scale, scale.shape[-2], cols, dtype, column_major=True)
     elif require_tensor(out, "out").dtype != dtype or out.shape[-1:] != (cols,):
         raise ValueError(f"out is {out.dtype} of shape {list(out.shape)}: it must be {dtype} with {cols} columns")
-    _core.convert_scales(scale, out, status)
+    _route.convert_scales(scale, out, status)
     return out
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from warpmill import _core
+from warpmill import _route
 from warpmill._attributes import require_tensor
 from warpmill._settings import (
     Settings,
@@ -39,6 +39,7 @@ def segment_gemm(
     lengths: Tensor | None = None,
     ids: Tensor | None = None,
     counts: Tensor | None = None,
+    start_alignment: int = 0,
     weight_indices: Tensor | None = None,
     accumulate: bool = False,
     alpha: float = 1.0,
@@ -55,7 +56,7 @@ def segment_gemm(
     """Multiplies each segment of the rows of `x` [M, K] by its own matrix of `weights` [G, K, N].
 
     Segment i is rows `offsets[i]:offsets[i + 1]`, or the next `lengths[i]`. It takes `weights[i]`, or else
-    `weights[weight_indices[i]]`, where -1 skips it. `ids` and `counts` group the rows as in `fp8_gemm`.
+    `weights[weight_indices[i]]`, where -1 skips it. `ids`, `counts` and `start_alignment` are as in `fp8_gemm`.
     With `accumulate` the result is added to `out`. Rows in no segment are left as they were. In a new tensor they are
     zero if there are `weight_indices`, and otherwise uninitialised.
     """
@@ -69,7 +70,9 @@ def segment_gemm(
         out = new((*data.shape[:-1], *data_of(weights, "weights").shape[-1:]), dtype=result_type(data, out_dtype))
     d, formula = given_output(out, out_dtype), formula_of(alpha, bool(accumulate), activation, negative_slope, tf32)
     c, options = d if accumulate else None, options_of(**settings)
-    _core.gemm(layout, x, weights, d, c, bias, index, weight_indices, status, formula, 0, expected_m, options)
+    _route.gemm(
+        layout, x, weights, d, c, bias, index, weight_indices, status, formula, 0, expected_m, start_alignment, options
+    )
     return out
 
 
@@ -103,8 +106,21 @@ def k_grouped_gemm(
         data, groups = data_of(a, "a"), max(0, require_tensor(index, "index").numel() - (layout == K_OFFSETS))
         out = data.new_empty((groups, *data.shape[:1], *data_of(b, "b").shape[-1:]), dtype=result_type(data, out_dtype))
     d, formula = given_output(out, out_dtype), formula_of(alpha, bool(accumulate), None, 0, tf32)
-    _core.gemm(
-        layout, a, b, d, d if accumulate else None, None, index, None, status, formula, 0, None, options_of(**settings)
+    _route.gemm(
+        layout,
+        a,
+        b,
+        d,
+        d if accumulate else None,
+        None,
+        index,
+        None,
+        status,
+        formula,
+        0,
+        None,
+        0,
+        options_of(**settings),
     )
     return out
 
@@ -117,5 +133,5 @@ def pad_offsets(offsets: Tensor, multiple: int, rows: int, *, status: Tensor | N
     if not isinstance(rows, int) or rows < 0:
         raise ValueError(f"rows is {rows!r}: it must be an integer, zero or more")
     padded, row_map = require_tensor(offsets, "offsets").new_empty(offsets.shape), offsets.new_empty(rows)
-    _core.pad_offsets(offsets, multiple, padded, row_map, status)
+    _route.pad_offsets(offsets, multiple, padded, row_map, status)
     return padded, row_map

@@ -1,24 +1,32 @@
-"""FlashInfer's segment GEMM, and the grouped calls of its `deep_gemm.py`, under its names and signatures.
+"""FlashInfer's segment GEMM and its FP8 GEMMs with groupwise scales, under its names and signatures.
 
-`compiled_dims` is accepted and changes nothing. FP32 scales are used as they are, not cut to powers of two.
+`compiled_dims`, `mma_sm` and `backend` are accepted and change nothing. FP32 scales are used as they are, not cut to
+powers of two.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from warpmill._attributes import require_tensor
 from warpmill._fp8_gemm import fp8_gemm
 from warpmill._segments import pad_offsets, segment_gemm
 from warpmill._settings import result_type
+from warpmill._types import SCALE_BLOCK
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
     from warpmill._types import Operand, Recipe
 
 __all__ = [
     "SegmentGEMMWrapper",
+    "batch_deepgemm_fp8_nt_groupwise",
+    "gemm_fp8_nt_blockscaled",
+    "gemm_fp8_nt_groupwise",
+    "group_deepgemm_fp8_nt_groupwise",
+    "group_gemm_fp8_nt_groupwise",
     "m_grouped_fp8_gemm_nt_contiguous",
     "m_grouped_fp8_gemm_nt_masked",
     "pad_indptr_to_multiple_of_4",
@@ -49,6 +57,101 @@ def m_grouped_fp8_gemm_nt_masked(
     """d[g, :masked_m[g]] = a[g, :masked_m[g]] @ b[g].T. Other rows are left as they were."""
     counts = require_tensor(masked_m, "masked_m")
     fp8_gemm(a_fp8, b_fp8, counts=counts, out=require_tensor(d, "d"), expected_m=expected_m, recipe=recipe)
+
+
+def _groupwise(a: Tensor, b: Tensor, scales: Operand, mode: str | None, granularity: Recipe, **options: Any) -> Tensor:
+    if mode not in ("K", "MN"):
+        raise ValueError(f"scale_major_mode is {mode!r}: it must be 'K' or 'MN'")
+    a_scale, b_scale = require_tensor(scales[0], "a_scale"), require_tensor(scales[1], "b_scale")
+    if min(require_tensor(a, "a").dim(), a_scale.dim(), b_scale.dim()) < 2:
+        raise ValueError("a, a_scale and b_scale must be matrices")
+    if mode == "MN":
+        a_scale, b_scale = a_scale.mT, b_scale.mT
+    if granularity[0] == SCALE_BLOCK:
+        if a_scale.shape[-2] != -(-a.shape[-2] // SCALE_BLOCK):
+            raise ValueError(f"a_scale has {a_scale.shape[-2]} blocks of rows: it must have one for each 128 of a's")
+        a_scale = a_scale.repeat_interleave(SCALE_BLOCK, -2)[..., : a.shape[-2], :]
+        granularity = (1, *granularity[1:])
+    return fp8_gemm((a, a_scale), (b, b_scale), recipe=granularity, **options)
+
+
+def gemm_fp8_nt_groupwise(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    scale_major_mode: str | None = None,
+    mma_sm: int = 1,
+    scale_granularity_mnk: Recipe = (1, 128, 128),
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str = "cutlass",
+) -> Tensor:
+    """a @ b.T. In mode "K" the scales are [M, K / 128] and [N / 128, K / 128], and in "MN" both are transposed."""
+    return _groupwise(a, b, (a_scale, b_scale), scale_major_mode, scale_granularity_mnk, out=out, out_dtype=out_dtype)
+
+
+def gemm_fp8_nt_blockscaled(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    scale_major_mode: str | None = "MN",
+    mma_sm: int = 1,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The same, with a in blocks of 128 x 128 too."""
+    return _groupwise(a, b, (a_scale, b_scale), scale_major_mode, (128, 128, 128), out=out, out_dtype=out_dtype)
+
+
+def group_gemm_fp8_nt_groupwise(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    m_indptr: Tensor,
+    scale_granularity_mnk: Recipe = (1, 128, 128),
+    scale_major_mode: str = "MN",
+    mma_sm: int = 1,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str = "trtllm",
+) -> Tensor:
+    """Group g owns rows `m_indptr[g]:m_indptr[g + 1]`, which need no alignment."""
+    options = {"offsets": require_tensor(m_indptr, "m_indptr"), "out": out, "out_dtype": out_dtype}
+    return _groupwise(a, b, (a_scale, b_scale), scale_major_mode, scale_granularity_mnk, **options)
+
+
+def group_deepgemm_fp8_nt_groupwise(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    m_indices: Tensor,
+    scale_granularity_mnk: Recipe = (1, 128, 128),
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Row i belongs to group `m_indices[i]`."""
+    options = {"ids": require_tensor(m_indices, "m_indices"), "out": out, "out_dtype": out_dtype}
+    return _groupwise(a, b, (a_scale, b_scale), "K", scale_granularity_mnk, **options)
+
+
+def batch_deepgemm_fp8_nt_groupwise(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    masked_m: Tensor,
+    expected_m: int,
+    scale_granularity_mnk: Recipe = (1, 128, 128),
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Only the first `masked_m[g]` rows of group g are written."""
+    options = {"counts": require_tensor(masked_m, "masked_m"), "out": out, "out_dtype": out_dtype}
+    return _groupwise(a, b, (a_scale, b_scale), "K", scale_granularity_mnk, expected_m=expected_m, **options)
 
 
 class SegmentGEMMWrapper:

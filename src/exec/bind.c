@@ -60,8 +60,9 @@ wm_status wm_bind_sm90(const wm_problem *problem, const wm_plan *plan, wm_sm90_p
         return wm_map_conv(problem, plan, p);
 
     const wm_map_shape a_shape = {groups, m, k, p->box_rows, shape.step_depth, true, c->ahead};
-    const wm_map_shape b_shape = {p->gemm.schedule.weights,         n,    k,       c->tile_n >> (c->pair == PAIR_DOWN),
-                                  shape.step_depth / shape.b_boxes, true, c->ahead};
+    const wm_map_shape b_shape = {
+        p->gemm.schedule.weights,         n,    k,       c->tile_n >> (c->pair == PAIR_DOWN || spec->is_gated),
+        shape.step_depth / shape.b_boxes, true, c->ahead};
     if (!wm_quantizes(problem) && !spec->a_by_threads)
         WM_TRY(map_operand(problem, &p->gemm.a, spec->a_transposed * shape.square, a_shape, &p->a_map,
                            wm_rows_are_aligned(problem->layout) ? &p->a_end_map : NULL));

@@ -89,8 +89,8 @@ wm_status wm_find_target(const char *arch, int index, wm_target *target) {
 
 static wm_status build_and_load(const wm_gpu *gpu, const wm_spec *spec, wm_kernel **kernel) {
     const wm_device *device = &gpu->target.device;
-    const bool has_own_size =
-        spec->kernel == KERNEL_SHRINK || spec->kernel == KERNEL_PORTABLE || spec->kernel == KERNEL_STEM;
+    const bool has_own_size = spec->kernel == KERNEL_SHRINK || spec->kernel == KERNEL_PORTABLE ||
+                              spec->kernel == KERNEL_STEM || spec->kernel == KERNEL_MQA;
     wm_kernel_needs needs = {.shared_bytes = has_own_size ? device->shared_bytes : 0};
     if (wm_is_pipelined(spec->kernel)) {
         const wm_sm90_shape shape = wm_sm90_shape_of(*spec);

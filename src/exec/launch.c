@@ -59,18 +59,25 @@ wm_status wm_launch_gemm(const wm_queue *queue, const wm_problem *problem, const
     return status;
 }
 
-static wm_status launch_plain(const wm_queue *queue, const wm_spec *spec, i64 pieces, void *params) {
+wm_status wm_launch_kernel(const wm_queue *queue, const wm_spec *spec, wm_launch launch, void *params) {
     wm_gpu *gpu;
     wm_kernel *kernel;
     bool switched;
     WM_TRY(wm_gpu_get(queue->device_index, &gpu));
     WM_TRY(wm_driver_enter(queue->device_index, &switched));
-    const wm_launch launch = striding_launch(queue, gpu, pieces, PLAIN_THREADS);
+    const wm_launch within_budget = striding_launch(queue, gpu, launch.blocks, launch.threads);
+    launch.blocks = within_budget.blocks;
+    launch.uses_pdl = within_budget.uses_pdl;
     wm_status status = wm_gpu_kernel(gpu, spec, &kernel);
     if (status == WM_OK)
         status = wm_driver_launch(kernel, &launch, params, queue->stream);
     wm_driver_leave(switched);
     return status;
+}
+
+static wm_status launch_plain(const wm_queue *queue, const wm_spec *spec, i64 pieces, void *params) {
+    const wm_launch launch = {pieces < INT32_MAX ? (i32)pieces : INT32_MAX, 1, PLAIN_THREADS, 0, false};
+    return wm_launch_kernel(queue, spec, launch, params);
 }
 
 wm_spec wm_quantize_spec(i32 rows, i32 cols, i32 x_type, i32 data_type) {

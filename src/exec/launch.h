@@ -1,5 +1,6 @@
 /* Runs checked, non-empty calls on a GPU: finds the kernel, binds the pointers and launches it. */
 #pragma once
+#include "driver/driver.h"
 #include "plan/config.h"
 #include "plan/problem.h"
 #include "shared/params.h"
@@ -15,6 +16,8 @@ typedef struct {
 /* Refuses a plan that needs more than `workspace_bytes`. */
 wm_status wm_launch_gemm(const wm_queue *queue, const wm_problem *problem, const wm_config *forced,
                          const wm_gemm_params *params, i64 workspace_bytes);
+/* For a kernel whose blocks stride over the work. The queue caps their number, and decides on PDL. */
+wm_status wm_launch_kernel(const wm_queue *queue, const wm_spec *spec, wm_launch launch, void *params);
 wm_status wm_launch_pad_offsets(const wm_queue *queue, wm_pad_params *params);
 wm_status wm_launch_upload(const wm_queue *queue, i64 *to, const i64 *words, i64 count);
 wm_status wm_launch_quantize(const wm_queue *queue, wm_quantize_params *params);

@@ -28,7 +28,7 @@ void wm_tune_target(wm_target *target) {
 
 bool wm_choose_plan(const wm_target *target, const wm_problem *problem, wm_plan *plan) {
     const wm_config *tuned = wm_find_tuned_plan(&target->tuning, problem, &target->device);
-    const bool is_tuned = tuned && tuned->kernel != KERNEL_GENERAL && !problem->schedule &&
+    const bool is_tuned = tuned && tuned->kernel != KERNEL_GENERAL && !problem->schedule && !problem->wants_gate &&
                           wm_plan_config(problem, &target->device, tuned, plan) == WM_OK;
     if (!is_tuned)
         *plan = wm_best_plan(problem, &target->device);

@@ -17,8 +17,10 @@ enum {
 };
 
 bool wm_cache_folder(char folder[WM_PATH_BYTES]) {
-    static const char *const PLACES[][2] = {
-        {"WARPMILL_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "/warpmill"}, {"HOME", "/.cache/warpmill"}};
+    static const char *const PLACES[][2] = {{"WARPMILL_CACHE_DIR", ""},
+                                            {"DG_JIT_CACHE_DIR", "/warpmill"},
+                                            {"XDG_CACHE_HOME", "/warpmill"},
+                                            {"HOME", "/.cache/warpmill"}};
     for (size_t i = 0; i < WM_COUNT(PLACES); i++) {
         const char *root = wm_environment(PLACES[i][0]);
         if (root)

@@ -17,6 +17,10 @@ static const char *file_of(const wm_spec *spec) {
         [KERNEL_ADD_PARTS] = "general/add_parts.cu",
         [KERNEL_PAD_OFFSETS] = "general/pad_offsets.cu",
         [KERNEL_UPLOAD] = "general/upload.cu",
+        [KERNEL_DISPATCH] = "moe/dispatch.cu",
+        [KERNEL_GATE] = "moe/gate.cu",
+        [KERNEL_COMBINE] = "moe/combine.cu",
+        [KERNEL_MQA] = "mqa/logits.cu",
         [KERNEL_QUANTIZE] = "general/quantize.cu",
         [KERNEL_CONVERT_SCALES] = "general/convert_scales.cu",
     };
@@ -44,9 +48,9 @@ static const char *ptx_type(const wm_spec *spec, i32 type) {
 }
 
 /* kernels/ptx/wgmma.h says what these are. */
-static void write_wgmma(const wm_spec *spec, wm_text *source) {
+static void write_wgmma(const wm_spec *spec, int width, wm_text *source) {
     enum { INPUTS = 9 };
-    const int width = wm_sm90_shape_of(*spec).wgmma_n, sums = width / 2, bytes = wm_type_bytes(spec->b_type);
+    const int sums = width / 2, bytes = wm_type_bytes(spec->b_type);
     const bool is_swapped = spec->kernel == KERNEL_SKINNY;
     wm_append(source, "#define WGMMA_SUMS(d)");
     for (int i = 0; i < sums; i++)
@@ -71,7 +75,9 @@ void wm_write_source(const wm_spec *spec, wm_text *source) {
 #undef WRITE_FIELD
     wm_append(source, "};\n");
     if (wm_is_pipelined(spec->kernel) && spec->kernel != KERNEL_TMEM)
-        write_wgmma(spec, source);
+        write_wgmma(spec, wm_sm90_shape_of(*spec).wgmma_n, source);
+    if (spec->kernel == KERNEL_MQA && spec->warp_rows == SLAB_ROWS)
+        write_wgmma(spec, spec->tile_m * spec->tile_n, source);
     if (spec->kernel == KERNEL_GENERAL)
         wm_append(source, "#define WM_SUM_TYPE %s\n", wm_sums_in_fp64(spec->a_type) ? "double" : "float");
     wm_append(source, "#include \"%s\"\n", file_of(spec));

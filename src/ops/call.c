@@ -36,26 +36,35 @@ wm_status wm_read_formula(const double *alpha, const double *beta, double slope,
     return g->beta != 0 && !has_c ? WM_INVALID("beta is %g: it must be 0, as c is left out", g->beta) : WM_OK;
 }
 
-wm_status wm_read_workspace(void *workspace, int64_t bytes, const wm_tensor *like, wm_tensor *tensor, wm_call *call) {
+wm_status wm_check_workspace(void *workspace, int64_t bytes, const wm_tensor *like, wm_tensor *tensor) {
     if (bytes < 0)
         return WM_INVALID("workspace_bytes is %" PRId64 ": it may not be negative", bytes);
     if (bytes && (uintptr_t)workspace % 16)
         return WM_INVALID("workspace has address %p: it must be a multiple of 16", workspace);
     *tensor = (wm_tensor){
         workspace, WM_INT8, like->device, like->device_index, 1, {like->device == WM_CUDA ? bytes : 0}, {1}};
-    call->params.workspace = workspace;
-    call->workspace_bytes = bytes;
     return WM_OK;
 }
 
-wm_status wm_read_index_and_status(const wm_tensor *index, const wm_tensor *status, wm_call *call) {
+wm_status wm_read_workspace(void *workspace, int64_t bytes, const wm_tensor *like, wm_tensor *tensor, wm_call *call) {
+    call->params.workspace = workspace;
+    call->workspace_bytes = bytes;
+    return wm_check_workspace(workspace, bytes, like, tensor);
+}
+
+wm_status wm_read_index_and_status(const wm_tensor *index, const wm_tensor *status, int64_t start_alignment,
+                                   wm_call *call) {
     wm_problem *p = &call->problem;
     wm_schedule *s = &call->params.schedule;
-    const bool has_ids = p->layout == LAYOUT_CONTIGUOUS, has_offsets = wm_has_offsets(p->layout);
+    const bool has_ids = p->layout == LAYOUT_CONTIGUOUS, has_offsets = wm_has_offsets(p->layout) && !start_alignment;
+    if (start_alignment < 0 || start_alignment > (wm_has_offsets(p->layout) ? 1 << 16 : 0))
+        return WM_INVALID("start_alignment is %" PRId64 ": it must be 0, or with offsets up to 65536", start_alignment);
+    s->start_alignment = (i32)start_alignment;
     WM_TRY(wm_check_shape("index", index, 1, (int64_t[]){has_ids ? p->m : (int64_t)p->groups + has_offsets},
-                          has_ids       ? "one id for each row"
-                          : has_offsets ? "G + 1 offsets"
-                                        : "one count for each group"));
+                          has_ids           ? "one id for each row"
+                          : has_offsets     ? "G + 1 offsets"
+                          : start_alignment ? "one end for each group"
+                                            : "one count for each group"));
     WM_TRY(wm_check_status_word(status));
     p->index_type = index->type;
     s->index = index->data;

@@ -1,5 +1,6 @@
 /* Any GEMM or convolution, checked and lowered to what the planner and the kernels take. */
 #pragma once
+#include "exec/target.h"
 #include "ops/check.h"
 
 typedef struct {
@@ -34,10 +35,13 @@ wm_status wm_read_formula(const double *alpha, const double *beta, double slope,
                           wm_call *call);
 
 /* Checks the workspace. `tensor` gets it as an output on the same device as `like`, to be checked for overlap. */
+wm_status wm_check_workspace(void *workspace, int64_t bytes, const wm_tensor *like, wm_tensor *tensor);
+/* The same, and binds it. */
 wm_status wm_read_workspace(void *workspace, int64_t bytes, const wm_tensor *like, wm_tensor *tensor, wm_call *call);
 
 /* Checks the shapes of the index and the status word, for a problem whose layout and sizes are set, and binds them. */
-wm_status wm_read_index_and_status(const wm_tensor *index, const wm_tensor *status, wm_call *call);
+wm_status wm_read_index_and_status(const wm_tensor *index, const wm_tensor *status, int64_t start_alignment,
+                                   wm_call *call);
 
 /* Derives the rest from the problem's layout and sizes and the parameters' views. `first` gives the device. */
 wm_status wm_close_call(const wm_tensor *first, int64_t expected_m, bool rounds_to_tf32, wm_call *call);
@@ -49,6 +53,11 @@ wm_status wm_run_call(const wm_call *call, void *stream);
 wm_status wm_workspace_of_call(wm_call *call, int64_t *bytes);
 wm_status wm_plans_of_call(const wm_call *call, const char *arch, wm_plan_info *plans, size_t capacity, size_t *count);
 wm_status wm_compile_call(const wm_call *call, const char *arch, wm_kernel_info *info);
+
+/* That of `arch`, or else of the tensor's GPU. */
+wm_status wm_target_of_call(const wm_tensor *first, const char *arch, wm_target *target);
+/* Puts them in the disk cache. `info` is the caller's, describes the first, and may be NULL. */
+wm_status wm_store_kernels(const wm_spec *specs, size_t count, const wm_target *target, wm_kernel_info *info);
 
 /* On the CPU an index can be read before anything is written, so a bad one is refused unless there is a status word. */
 wm_status wm_check_host_index(const wm_schedule *schedule, wm_tiling tiling);

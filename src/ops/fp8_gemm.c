@@ -48,7 +48,7 @@ static wm_status check_shapes(const wm_fp8_gemm_args *x, wm_problem *p) {
 
 wm_status wm_lower_fp8_gemm(const wm_fp8_gemm_args *args, const wm_options *options, bool will_run, wm_call *call) {
     wm_fp8_gemm_args ours, *x = &ours;
-    WM_TRY(wm_read_struct("args", args, WM_SIZE_THROUGH(wm_fp8_gemm_args, expected_m), x, sizeof *x));
+    WM_TRY(wm_read_struct("args", args, WM_SIZE_THROUGH(wm_fp8_gemm_args, start_alignment), x, sizeof *x));
     WM_TRY(wm_open_call(options, call));
     if (x->layout < WM_DENSE || x->layout > WM_MASKED)
         return WM_INVALID("layout is %d: it must be WM_DENSE, WM_CONTIGUOUS, WM_OFFSETS or WM_MASKED", x->layout);
@@ -65,7 +65,7 @@ wm_status wm_lower_fp8_gemm(const wm_fp8_gemm_args *args, const wm_options *opti
     };
     WM_TRY(wm_check_tensors(tensors, WM_COUNT(tensors)));
     WM_TRY(check_shapes(x, &call->problem));
-    WM_TRY(wm_read_index_and_status(&x->index, &x->status, call));
+    WM_TRY(wm_read_index_and_status(&x->index, &x->status, x->start_alignment, call));
     if (will_run)
         WM_TRY(wm_check_memory(tensors, WM_COUNT(tensors)));
     wm_gemm_params *g = &call->params;

@@ -103,7 +103,7 @@ static wm_status read_schedule(const wm_gemm_args *x, wm_call *call) {
 wm_status wm_lower_gemm(const wm_gemm_args *args, const wm_options *options, bool will_run, wm_call *call) {
     wm_gemm_args ours, *x = &ours;
     wm_tensor workspace;
-    WM_TRY(wm_read_struct("args", args, WM_SIZE_THROUGH(wm_gemm_args, flags), x, sizeof *x));
+    WM_TRY(wm_read_struct("args", args, WM_SIZE_THROUGH(wm_gemm_args, start_alignment), x, sizeof *x));
     WM_TRY(wm_open_call(options, call));
     WM_TRY(wm_check_flags("args", x->flags, WM_TF32));
     if (x->layout < WM_DENSE || x->layout > WM_K_PACKED)
@@ -135,7 +135,7 @@ wm_status wm_lower_gemm(const wm_gemm_args *args, const wm_options *options, boo
     }
     WM_TRY(wm_read_formula(x->alpha, x->beta, x->slope, x->activation, x->c.type, call));
     WM_TRY(wm_read_workspace(x->workspace, x->workspace_bytes, &x->a, &workspace, call));
-    WM_TRY(wm_read_index_and_status(&x->index, &x->status, call));
+    WM_TRY(wm_read_index_and_status(&x->index, &x->status, x->start_alignment, call));
     WM_TRY(read_schedule(x, call));
     if (will_run)
         WM_TRY(wm_check_memory(tensors, WM_COUNT(tensors) - !x->workspace_bytes));

@@ -44,22 +44,25 @@ wm_status wm_check_host_index(const wm_schedule *s, wm_tiling t) {
     if (t.layout == LAYOUT_TABLE)
         return check_table(s);
     const bool has_ids = t.layout == LAYOUT_CONTIGUOUS, has_offsets = wm_has_offsets(t.layout);
-    const int64_t entries = has_ids ? s->m : (int64_t)s->groups + has_offsets,
+    const bool has_first = has_offsets && !s->start_alignment;
+    const int64_t entries = has_ids ? s->m : (int64_t)s->groups + has_first,
                   limit = wm_groups_k(t.layout) ? s->k : s->m;
     for (int64_t i = 0, start = 0; i < entries; i++) {
         const int64_t value = read_value(s->index, t.index_is_64_bit, i * s->index_stride);
+        /* After the last group's rows, an empty one may end past the limit. */
+        const int64_t aligned = s->start_alignment ? wm_round_up((i32)start, s->start_alignment) : start;
         WM_TRY(check_range("index", i, value,
                            has_ids       ? -1
                            : has_offsets ? start
                                          : 0,
                            has_ids       ? s->groups - 1
-                           : has_offsets ? limit
+                           : has_offsets ? (aligned > limit ? aligned : limit)
                                          : limit - start));
         if (has_ids || t.layout == LAYOUT_MASKED)
             continue;
         const int64_t end = has_offsets ? value : start + value;
-        if (i >= has_offsets)
-            WM_TRY(check_group(s, t, i - has_offsets, start, end));
+        if (i >= has_first)
+            WM_TRY(check_group(s, t, i - has_first, aligned < end ? aligned : end, end));
         start = end;
     }
     return WM_OK;

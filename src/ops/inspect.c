@@ -12,10 +12,15 @@ typedef struct {
     bool is_tuned;
 } planned_call;
 
-static wm_status plan_call(const wm_call *call, const char *arch, planned_call *p) {
-    if (!arch && call->device != WM_CUDA)
+wm_status wm_target_of_call(const wm_tensor *first, const char *arch, wm_target *target) {
+    if (!arch && first->device != WM_CUDA)
         return WM_INVALID("arch is NULL: it must name an architecture, as the tensors are on the CPU");
-    WM_TRY(wm_find_target(arch, call->device_index, &p->target));
+    return wm_find_target(arch, first->device_index, target);
+}
+
+static wm_status plan_call(const wm_call *call, const char *arch, planned_call *p) {
+    WM_TRY(
+        wm_target_of_call(&(wm_tensor){.device = call->device, .device_index = call->device_index}, arch, &p->target));
     return wm_target_plan(&p->target, &call->problem, &call->forced, &p->chosen, &p->is_tuned);
 }
 
@@ -64,21 +69,24 @@ wm_status wm_plans_of_call(const wm_call *call, const char *arch, wm_plan_info *
     return WM_OK;
 }
 
-wm_status wm_compile_call(const wm_call *call, const char *arch, wm_kernel_info *info) {
+wm_status wm_store_kernels(const wm_spec *specs, size_t count, const wm_target *target, wm_kernel_info *info) {
     if (info)
         WM_TRY(check_result_size("info", info->struct_size, WM_SIZE_THROUGH(wm_kernel_info, was_bundled)));
-    planned_call p;
     wm_kernel_info ours;
-    WM_TRY(plan_call(call, arch, &p));
-    const bool is_listed = call->problem.layout == LAYOUT_TABLE && !call->params.schedule.index;
-    const wm_spec helper =
-        is_listed ? (wm_spec){.kernel = KERNEL_UPLOAD} : wm_add_parts_spec(&call->problem, &p.chosen);
-    if (is_listed || p.chosen.streamers)
-        WM_TRY(wm_store_kernel(&helper, wm_code_of(&p.target.device), NULL));
-    WM_TRY(wm_store_kernel(&p.chosen.spec, wm_code_of(&p.target.device), &ours));
+    while (count--)
+        WM_TRY(wm_store_kernel(&specs[count], wm_code_of(&target->device), &ours));
     if (info)
         wm_write_struct(info, info->struct_size, &ours, sizeof ours);
     return WM_OK;
+}
+
+wm_status wm_compile_call(const wm_call *call, const char *arch, wm_kernel_info *info) {
+    planned_call p;
+    WM_TRY(plan_call(call, arch, &p));
+    const bool is_listed = call->problem.layout == LAYOUT_TABLE && !call->params.schedule.index;
+    const wm_spec specs[] = {p.chosen.spec, is_listed ? (wm_spec){.kernel = KERNEL_UPLOAD}
+                                                      : wm_add_parts_spec(&call->problem, &p.chosen)};
+    return wm_store_kernels(specs, is_listed || p.chosen.streamers ? 2 : 1, &p.target, info);
 }
 
 #define DEFINE_INSPECTION(operation)                                                                                   \

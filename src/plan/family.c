@@ -51,6 +51,7 @@ wm_spec wm_spec_of(const wm_problem *problem, const wm_config *config) {
     spec.index_type = problem->index_type;
     spec.weight_index_type = problem->weight_index_type;
     spec.b_scale_per_row = problem->b_scale_per_row;
+    spec.index_is_settled = problem->index_is_settled && wm_is_pipelined(config->kernel);
     spec.pair = wm_max(PAIR_NONE, config->pair);
     spec.splits_k = config->split > 1;
     spec.streams = config->stream > STREAM_NONE;

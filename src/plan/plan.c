@@ -52,6 +52,11 @@ typedef struct {
     size_t count;
 } search;
 
+/* It reads two 16-bit values for each byte that it writes. */
+static double gate_kernel_us(const wm_problem *p, const wm_device *device) {
+    return 2 + 2.5e-3 * p->groups * p->group_rows * p->n / device->memory_gb_per_s;
+}
+
 static void consider(void *context, const wm_config *config) {
     search *s = context;
     wm_plan plan = {.config = *config};
@@ -64,6 +69,8 @@ static void consider(void *context, const wm_config *config) {
     if (family_of(config)->complete(s->problem, s->device, &plan) ||
         !follows_schedule(s->problem, &plan, s->is_usable) || (s->is_usable && !s->is_usable(s->problem, &plan)))
         return;
+    if (s->problem->wants_gate && !plan.spec.is_gated)
+        plan.estimated_us += gate_kernel_us(s->problem, s->device);
     const bool is_general = config->kernel == KERNEL_GENERAL;
     if (is_general && s->declined && (s->count == 0 || s->best.config.kernel == KERNEL_GENERAL))
         plan.reason = s->declined;

@@ -27,8 +27,10 @@ typedef struct {
     i32 schedule; /* WM_ANY_SCHEDULE, ... */
     i32 slices;   /* the most that SCHEDULE_SERIAL or SCHEDULE_PARALLEL may cut K into; 0 for any number */
     i32 has_workspace;
-    wm_conv conv;    /* all zero unless it is one; its layout is then LAYOUT_BATCH */
-    i32 fits_im2col; /* 1 if TMA can load its operands */
+    i32 wants_gate;       /* 1 if a plan that does not gate its results is followed by a kernel that does */
+    i32 index_is_settled; /* as in wm_spec */
+    wm_conv conv;         /* all zero unless it is one; its layout is then LAYOUT_BATCH */
+    i32 fits_im2col;      /* 1 if TMA can load its operands */
 } wm_problem;
 
 /* The value for group_rows, from the layout, m, groups and the caller's hint, which is 0 if there is none. */

@@ -63,8 +63,26 @@ static const char *check_config(const wm_problem *problem, const wm_config *c) {
 static const char *complete(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
     wm_sm90_choose_form(&plan->config);
     plan->spec = wm_spec_of(problem, &plan->config);
+    const bool is_gated = problem->wants_gate && plan->config.tile_n == 2 * SCALE_BLOCK &&
+                          problem->n % plan->config.tile_n == 0 && !problem->b_scale_per_row &&
+                          problem->d_type == TYPE_BF16;
+    /* The gate takes about as long as the stores that it saves, so it is costed as its twin that makes them. */
+    if (is_gated)
+        plan->config.staging = CHOOSE;
     const char *fault = check_config(problem, &plan->config);
-    return fault ? fault : wm_sm90_complete(problem, device, plan);
+    if (fault || (fault = wm_sm90_complete(problem, device, plan)))
+        return fault;
+    /* Within a long layer, blocks that share an SM and take several tiles were 3 to 10% slower than in a lone GEMM. */
+    const bool takes_several = (i64)problem->groups * wm_ceil_div(problem->n, plan->config.tile_n) > plan->workers;
+    if ((problem->wants_gate || problem->index_is_settled) && plan->config.room > 1 && takes_several &&
+        plan->estimated_us > 45)
+        plan->estimated_us *= 1.07;
+    if (is_gated) {
+        plan->spec.is_gated = true;
+        plan->spec.staging = plan->config.staging = 0;
+        plan->shared_bytes = wm_sm90_shared_bytes(plan->spec, plan->config.stages);
+    }
+    return NULL;
 }
 
 const wm_family wm_scaled_family = {declines, candidates, complete};

@@ -18,6 +18,10 @@ int main(int count, char **words) {
         {.kernel = KERNEL_UPLOAD},
         {.kernel = KERNEL_ADD_PARTS, .d_type = TYPE_BF16, .c_type = TYPE_FP32, .activation = ACT_GELU, .depth = 36},
         {.kernel = KERNEL_ADD_PARTS, .a_type = TYPE_FP64, .depth = 1},
+        {.kernel = KERNEL_DISPATCH, .a_type = TYPE_BF16, .d_type = TYPE_E4M3},
+        {.kernel = KERNEL_DISPATCH, .a_type = TYPE_E4M3, .d_type = TYPE_E4M3},
+        {.kernel = KERNEL_GATE, .a_type = TYPE_BF16, .d_type = TYPE_E4M3},
+        {.kernel = KERNEL_COMBINE, .a_type = TYPE_BF16, .b_type = TYPE_FP32, .d_type = TYPE_BF16},
     };
     const size_t most = count > 1 ? strtoul(words[1], NULL, 10) : SIZE_MAX;
     for (size_t i = 0; i < 2 * WM_COUNT(SPECS) && i < most; i++) {

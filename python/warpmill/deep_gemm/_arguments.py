@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from warpmill import _core
+from warpmill import _route
 from warpmill._attributes import require_tensor
 from warpmill._settings import formula_of
+from warpmill._types import K_OFFSETS, OFFSETS
+from warpmill.deep_gemm._not_offered import FP4
+from warpmill.deep_gemm._switches import Switches
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -24,27 +27,36 @@ def run(
     b: Operand | Tensor,
     d: Tensor,
     c: Tensor | None,
-    index: Tensor | None,
-    expected_m: int | None,
     options: Options,
+    index: Tensor | None = None,
+    expected_m: int | None = None,
 ) -> None:
-    """d = a @ b + c."""
-    _core.gemm(
-        layout, a, b, d, c, None, index, None, None, _PRODUCT if c is None else _PRODUCT_PLUS_C, 0, expected_m, options
-    )
+    """d = a @ b + c. Offsets are those of the prefix-sum layout."""
+    formula, alignment = _PRODUCT if c is None else _PRODUCT_PLUS_C, alignment_of(layout)
+    _route.gemm(layout, a, b, d, c, None, index, None, None, formula, 0, expected_m, alignment, options)
+
+
+def alignment_of(layout: int) -> int:
+    return Switches.alignment if layout in (OFFSETS, K_OFFSETS) else 0
+
+
+def pair_of(operand: Operand, name: str) -> Operand:
+    if not isinstance(operand, (tuple, list)) or len(operand) != 2:
+        raise ValueError(f"{name} is a {type(operand).__name__}: it must be a (data, scale) pair")
+    if not require_tensor(operand[0], name).is_floating_point() and operand[0].element_size() == 1:
+        raise NotImplementedError(f"{name} has type {operand[0].dtype}, as packed FP4 does. {FP4}")
+    return operand[0], require_tensor(operand[1], f"{name}_scale")
+
+
+def transposed_pair(operand: Operand, name: str) -> Operand:
+    data, scale = pair_of(operand, name)
+    return transposed(data, name), transposed(scale, f"{name}_scale")
 
 
 def transposed(matrix: Tensor, name: str) -> Tensor:
     if require_tensor(matrix, name).dim() < 2:
         raise ValueError(f"{name} has shape {list(matrix.shape)}: it must be a matrix")
     return matrix.mT
-
-
-def refuse_psum_layout(use_psum_layout: bool) -> None:
-    if use_psum_layout:
-        raise NotImplementedError(
-            "use_psum_layout is True: pass ids or sizes, or give offsets to one of Warpmill's own calls"
-        )
 
 
 def check_host_sizes(ks_cpu: Sequence[int] | None, d: Tensor, k: int, multiple: int = 1) -> None:

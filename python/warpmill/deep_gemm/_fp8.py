@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from warpmill import _core
+from warpmill import _route
 from warpmill._attributes import require_tensor
 from warpmill._fp8_gemm import b_scale_rows
-from warpmill._types import CONTIGUOUS, DENSE, K_LENGTHS, K_PACKED, MASKED, SCALE_BLOCK, Operand, Recipe
-from warpmill.deep_gemm._arguments import check_host_sizes, refuse_psum_layout, run, transposed
+from warpmill._types import CONTIGUOUS, DENSE, K_LENGTHS, K_PACKED, MASKED, OFFSETS, SCALE_BLOCK, Operand, Recipe
+from warpmill.deep_gemm._arguments import alignment_of, check_host_sizes, pair_of, run, transposed, transposed_pair
 from warpmill.deep_gemm._switches import Switches
 
 if TYPE_CHECKING:
@@ -31,6 +31,25 @@ def _scale_rows(recipe: Recipe | None, recipe_a: tuple[int, int] | None, recipe_
     return recipe_b[0]
 
 
+def _run(
+    layout: int,
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    c: Tensor | None,
+    index: Tensor | None,
+    rows: int,
+    expected_m: int | None,
+) -> None:
+    try:
+        _route.fp8_gemm(layout, a, b, d, c, None, index, None, rows, expected_m, alignment_of(layout), Switches.options)
+    except ValueError:
+        for name, operand in ("a", a), ("b", b):
+            if isinstance(operand, (tuple, list)) and len(operand) == 2 and operand[1] is not None:
+                pair_of(operand, name)  # FP4 gets a refusal of its own, at no cost to other calls.
+        raise
+
+
 def fp8_gemm_nt(
     a: Operand,
     b: Operand,
@@ -43,7 +62,22 @@ def fp8_gemm_nt(
     disable_ue8m0_cast: bool = False,
 ) -> None:
     """d = a @ b.T + c."""
-    _core.fp8_gemm(DENSE, a, b, d, c, None, None, None, _scale_rows(recipe, recipe_a, recipe_b), 0, Switches.options)
+    _run(DENSE, a, b, d, c, None, _scale_rows(recipe, recipe_a, recipe_b), None)
+
+
+def fp8_gemm_nn(a: Operand, b: Operand, d: Tensor, *args: Any, **kwargs: Any) -> None:
+    """d = a @ b + c, with the other arguments of `fp8_gemm_nt`."""
+    fp8_gemm_nt(a, transposed_pair(b, "b"), d, *args, **kwargs)
+
+
+def fp8_gemm_tn(a: Operand, b: Operand, d: Tensor, *args: Any, **kwargs: Any) -> None:
+    """d = a.T @ b + c, with the other arguments of `fp8_gemm_nt`."""
+    fp8_gemm_nt(transposed_pair(a, "a"), transposed_pair(b, "b"), d, *args, **kwargs)
+
+
+def fp8_gemm_tt(a: Operand, b: Operand, d: Tensor, *args: Any, **kwargs: Any) -> None:
+    """d = a.T @ b.T + c, with the other arguments of `fp8_gemm_nt`."""
+    fp8_gemm_nt(transposed_pair(a, "a"), b, d, *args, **kwargs)
 
 
 def m_grouped_fp8_gemm_nt_contiguous(
@@ -61,9 +95,13 @@ def m_grouped_fp8_gemm_nt_contiguous(
     expected_m_for_psum_layout: int | None = None,
 ) -> None:
     """d[i] = a[i] @ b[grouped_layout[i]].T. Rows whose id is -1 are left as they were."""
-    refuse_psum_layout(use_psum_layout)
-    rows = _scale_rows(recipe, recipe_a, recipe_b)
-    _core.fp8_gemm(CONTIGUOUS, a, b, d, None, None, grouped_layout, None, rows, 0, Switches.options)
+    layout, expected_m = (OFFSETS, expected_m_for_psum_layout) if use_psum_layout else (CONTIGUOUS, None)
+    _run(layout, a, b, d, None, grouped_layout, _scale_rows(recipe, recipe_a, recipe_b), expected_m)
+
+
+def m_grouped_fp8_gemm_nn_contiguous(a: Operand, b: Operand, d: Tensor, *args: Any, **kwargs: Any) -> None:
+    """The same for b [G, K, N]."""
+    m_grouped_fp8_gemm_nt_contiguous(a, transposed_pair(b, "b"), d, *args, **kwargs)
 
 
 def m_grouped_fp8_gemm_nt_masked(
@@ -79,17 +117,16 @@ def m_grouped_fp8_gemm_nt_masked(
     disable_ue8m0_cast: bool = False,
 ) -> None:
     """d[g, :masked_m[g]] = a[g, :masked_m[g]] @ b[g].T. Other rows are left as they were."""
-    rows = _scale_rows(recipe, recipe_a, recipe_b)
-    _core.fp8_gemm(MASKED, a, b, d, None, None, masked_m, None, rows, expected_m, Switches.options)
+    _run(MASKED, a, b, d, None, masked_m, _scale_rows(recipe, recipe_a, recipe_b), expected_m)
 
 
 def _check_k_grouped(a: Operand, b: Operand, recipe: Recipe, use_psum_layout: bool) -> None:
-    refuse_psum_layout(use_psum_layout)
+    if use_psum_layout:
+        raise NotImplementedError("use_psum_layout is True: FP8 groups of K must be given by their sizes")
     if b_scale_rows(recipe) != 1:
         raise NotImplementedError(f"recipe is {recipe!r}: it must be (1, 1, 128)")
-    for name, operand in ("a", a), ("b", b):
-        if not isinstance(operand, (tuple, list)) or len(operand) != 2:
-            raise ValueError(f"{name} is a {type(operand).__name__}: it must be a (data, scale) pair")
+    pair_of(a, "a")
+    pair_of(b, "b")
 
 
 def _packed(data: Tensor, name: str, rows: int) -> Tensor:
@@ -118,9 +155,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
     if d.numel():
         left, right = _packed(a[0], "a", d.shape[1]), _packed(b[0], "b", d.shape[2])
         check_host_sizes(ks_cpu, d, left.shape[1], SCALE_BLOCK)
-        run(
-            K_PACKED, (left, a[1]), (right.T, transposed(b[1], "b_scale")), d, c, grouped_layout, None, Switches.options
-        )
+        run(K_PACKED, (left, a[1]), (right.T, transposed(b[1], "b_scale")), d, c, Switches.options, grouped_layout)
 
 
 def k_grouped_fp8_gemm_tn_contiguous(
@@ -136,6 +171,6 @@ def k_grouped_fp8_gemm_tn_contiguous(
 ) -> None:
     """d[g] = a[ks].T @ b[ks] + c[g], for a [K, M] with scales [K / 128, M], and b likewise."""
     _check_k_grouped(a, b, recipe, use_psum_layout)
-    left = transposed(a[0], "a"), transposed(a[1], "a_scale")
+    left = transposed_pair(a, "a")
     check_host_sizes(ks_cpu, d, left[0].shape[1], SCALE_BLOCK)
-    run(K_LENGTHS, left, b, d, c, grouped_layout, None, Switches.options)
+    run(K_LENGTHS, left, b, d, c, Switches.options, grouped_layout)

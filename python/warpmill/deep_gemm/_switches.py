@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from warpmill._types import BATCH_INVARIANT, NO_PDL, Options
+from warpmill._types import BATCH_INVARIANT, NO_PDL, SCALE_BLOCK, Options
 
 
 class Switches:
     options: Options = (0, None, None, None)
     bf16_options: Options = (BATCH_INVARIANT, None, None, None)
+    alignment = SCALE_BLOCK
+    tc_util = 100
 
 
 def _set(pdl: bool, sms: int | None, is_deterministic: bool) -> None:
     flags = 0 if pdl else NO_PDL
-    Switches.options = (flags, sms, None, None)
-    Switches.bf16_options = (flags | (BATCH_INVARIANT if is_deterministic else 0), sms, None, None)
+    inquiry = Switches.options[3]
+    Switches.options = (flags, sms, None, inquiry)
+    Switches.bf16_options = (flags | (BATCH_INVARIANT if is_deterministic else 0), sms, None, inquiry)
 
 
 def set_pdl(new_enable_pdl: bool) -> None:
@@ -46,3 +49,30 @@ def use_deterministic_algorithms(enabled: bool) -> None:
 
 def get_deterministic_algorithms() -> bool:
     return bool(Switches.bf16_options[0] & BATCH_INVARIANT)
+
+
+def set_compile_mode(new_compile_mode: int) -> None:
+    """In mode 1, the GEMMs and the logits put their kernels in the disk cache and run nothing."""
+    if new_compile_mode not in (0, 1):
+        raise ValueError(f"new_compile_mode is {new_compile_mode!r}: it must be 0 or 1")
+    inquiry = (True, None, None) if new_compile_mode else None
+    Switches.options, Switches.bf16_options = (*Switches.options[:3], inquiry), (*Switches.bf16_options[:3], inquiry)
+
+
+def get_compile_mode() -> int:
+    return int(Switches.options[3] is not None)
+
+
+def set_tc_util(new_tc_util: int) -> None:
+    """Only remembered: no kernel holds its tensor cores back."""
+    if not 0 <= new_tc_util <= 100:
+        raise ValueError(f"new_tc_util is {new_tc_util!r}: it must be from 0 to 100")
+    Switches.tc_util = new_tc_util or 100
+
+
+def get_tc_util() -> int:
+    return Switches.tc_util
+
+
+def set_ignore_compile_dims(new_value: bool) -> None:
+    """Sizes are never compiled in, whatever this says."""

@@ -1,0 +1,51 @@
+/* Adds each token's rows by their weights, in FP32 and in the order of its choices. A thread takes eight columns. */
+#include "parts/results.h"
+#include "ptx/control.h"
+#include "ptx/mma.h"
+#include "shared/moe.h"
+
+enum { CHOICES_AT_ONCE = 8 };
+
+WM_INLINE void add_choices(const wm_combine_params *p, wm_place at, i32 first, float *sums) {
+    uint4 values[CHOICES_AT_ONCE];
+    const i32 choice = first + lane_index() % CHOICES_AT_ONCE;
+    const i32 row = choice < p->top_k ? p->row_of_slot[at.row * p->top_k + choice] : SKIPPED;
+    const float given =
+        choice < p->top_k ? wm_load(p->weights.data, wm_offset(&p->weights, 0, at.row, choice), SPEC.b_type) : 0;
+    const float own_weight = row >= 0 ? given : 0; /* That of a skipped slot may be NaN. */
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    WM_UNROLL
+    for (i32 i = 0; i < CHOICES_AT_ONCE; i++) {
+        const i32 from = WM_FROM(row, i);
+        values[i] =
+            global_load_4_or_zero(from >= 0 && at.valid > 0, vector_at(&p->rows, SPEC.a_type, {0, from, at.col}), true);
+    }
+    WM_UNROLL
+    for (i32 i = 0; i < CHOICES_AT_ONCE; i++) {
+        const u32 words[] = {values[i].x, values[i].y, values[i].z, values[i].w};
+        const float weight = WM_FROM(own_weight, i);
+        WM_UNROLL
+        for (i32 j = 0; j < LONGEST_RUN; j++)
+            sums[j] = fmaf(weight, wm_from_16_bits(words[j / 2] >> j % 2 * 16, SPEC.a_type), sums[j]);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(PLAIN_THREADS, 4)
+    warpmill_kernel(const __grid_constant__ wm_combine_params p) {
+    const u32 pieces = (u32)wm_ceil_div(p.cols, 32 * LONGEST_RUN), warps = gridDim.x * (PLAIN_THREADS / 32);
+    if (!p.follows_gemm)
+        wait_for_previous_kernel();
+    for (u32 piece = blockIdx.x * (PLAIN_THREADS / 32) + threadIdx.x / 32; piece < (u32)p.tokens * pieces;
+         piece += warps) {
+        const i32 col = (i32)(piece % pieces * 32 + lane_index()) * LONGEST_RUN;
+        const wm_place at = {0, (i32)(piece / pieces), col, p.cols - col};
+        float sums[LONGEST_RUN] = {};
+        for (i32 first = 0; first < p.top_k; first += CHOICES_AT_ONCE)
+            add_choices(&p, at, first, sums);
+        WM_UNROLL
+        for (i32 j = 0; j < LONGEST_RUN; j++)
+            sums[j] *= p.factor;
+        write_run(&p.out, at, sums, LONGEST_RUN);
+    }
+}

@@ -1,0 +1,118 @@
+/* Sorts the slots by expert, and copies each token's activations to its rows.
+ *
+ * Every block counts all the slots for itself, so none waits for another and nothing has to be cleared. It then knows
+ * where its own tokens' rows start. Their order within that share varies, which changes no result. */
+#include "parts/runs.h"
+#include "ptx/mma.h"
+
+enum { WARPS = DISPATCH_THREADS / 32, LOADED_AT_ONCE = 8 };
+
+/* For each expert: its slots in the blocks before this one, its other slots, and this block's next row. */
+__shared__ i32 earlier[MOST_EXPERTS], later[MOST_EXPERTS], next_row[MOST_EXPERTS];
+
+WM_INLINE i32 id_of_slot(const wm_dispatch_params *p, wm_divisor top_k, u32 slot) {
+    const u32 token = wm_divide(slot, top_k);
+    return wm_get_index(&p->ids, (i32)token, (i32)(slot - token * top_k.value));
+}
+
+WM_INLINE void count_slots(const wm_dispatch_params *p, wm_divisor top_k, u32 own_first) {
+    const u32 slots = (u32)p->tokens * top_k.value;
+    for (u32 first = threadIdx.x; first < slots; first += LOADED_AT_ONCE * DISPATCH_THREADS) {
+        i32 experts[LOADED_AT_ONCE];
+        WM_UNROLL
+        for (u32 i = 0, slot = first; i < LOADED_AT_ONCE; i++, slot += DISPATCH_THREADS)
+            experts[i] = slot < slots ? id_of_slot(p, top_k, slot) : -1;
+        WM_UNROLL
+        for (u32 i = 0; i < LOADED_AT_ONCE; i++)
+            experts[i] = wm_local_expert(p, experts[i]);
+        WM_UNROLL
+        for (u32 i = 0; i < LOADED_AT_ONCE; i++)
+            if (experts[i] >= 0)
+                atomicAdd(first + i * DISPATCH_THREADS < own_first ? &earlier[experts[i]] : &later[experts[i]], 1);
+    }
+}
+
+/* Each warp takes 32 experts, and adds up those before them for itself. The first block also lists the segments. */
+WM_INLINE void place_experts(const wm_dispatch_params *p, i32 first) {
+    const i32 lane = lane_index(), expert = first + lane;
+    i32 rows = 0, segments = 0;
+    for (i32 other = lane; other < first; other += 32) {
+        rows += earlier[other] + later[other];
+        segments += earlier[other] + later[other] > 0;
+    }
+    rows = __reduce_add_sync(~0U, rows);
+    segments = __reduce_add_sync(~0U, segments);
+    const i32 count = expert < p->experts ? earlier[expert] + later[expert] : 0;
+    const u32 used = __ballot_sync(~0U, count > 0);
+    u32 end = (u32)count;
+    WM_RUNNING_SUM(end);
+    const i32 start = rows + (i32)end - count, segment = segments + __popc(used & ((1U << lane) - 1));
+    if (count)
+        next_row[expert] = start + earlier[expert];
+    if (count && blockIdx.x == 0) {
+        p->offsets[segment] = start;
+        p->expert_of_segment[segment] = expert;
+    }
+    rows += (i32)WM_FROM(end, 31);
+    const bool is_last = blockIdx.x == 0 && first + 32 >= p->experts;
+    for (i32 spare = segments + __popc(used) + lane; is_last && spare <= p->segments; spare += 32) {
+        p->offsets[spare] = rows;
+        p->expert_of_segment[spare] = SKIPPED;
+    }
+}
+
+WM_INLINE i32 row_of_choice(const wm_dispatch_params *p, i32 token, i32 choice) {
+    return choice < p->top_k ? p->row_of_slot[token * p->top_k + choice] : SKIPPED;
+}
+
+WM_INLINE void copy_piece(const wm_dispatch_params *p, wm_place at) {
+    i32 mine = row_of_choice(p, at.row, lane_index());
+    const finished_run run = convert_run(&p->rows, at);
+    for (i32 next = 32; next - 32 < p->top_k; mine = row_of_choice(p, at.row, next + lane_index()), next += 32)
+        for (u32 left = __ballot_sync(~0U, mine >= 0); left; left &= left - 1)
+            store_run(&p->rows, {0, WM_FROM(mine, WM_LOWEST_BIT(left)), at.col, at.valid}, &run);
+}
+
+/* All blocks move along the columns together, so that each sector of the scales is filled while it is in L2. */
+WM_INLINE wm_place place_of_piece(const wm_dispatch_params *p, u32 first_token, u32 tokens, u32 piece) {
+    const i32 col = (i32)(piece / tokens) * WARP_ITEMS + lane_index() * RUN_ITEMS;
+    return {0, (i32)(first_token + piece % tokens), col, p->rows.cols - col};
+}
+
+WM_INLINE void prefetch_piece(const wm_dispatch_params *p, wm_place at) {
+    prefetch_to_l2_if(at.valid > 0, (const char *)p->rows.from.data + wm_offset_of(&p->rows.from, at) * FROM_BYTES);
+}
+
+extern "C" __global__ void __launch_bounds__(DISPATCH_THREADS)
+    warpmill_kernel(const __grid_constant__ wm_dispatch_params p) {
+    const u32 first_token = (u32)((u64)p.tokens * blockIdx.x / gridDim.x),
+              end_token = (u32)((u64)p.tokens * (blockIdx.x + 1) / gridDim.x);
+    const u32 pieces = (u32)wm_ceil_div(p.rows.cols, WARP_ITEMS);
+    const wm_divisor top_k = wm_divisor_of((u32)p.top_k);
+    for (i32 expert = (i32)threadIdx.x; expert < p.experts; expert += DISPATCH_THREADS)
+        earlier[expert] = later[expert] = 0;
+    __syncthreads();
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+
+    wm_place at = place_of_piece(&p, first_token, end_token - first_token, threadIdx.x / 32);
+    prefetch_piece(&p, at);
+    count_slots(&p, top_k, first_token * top_k.value);
+    __syncthreads();
+    for (i32 first = (i32)threadIdx.x / 32 * 32; first < wm_max(1, p.experts); first += DISPATCH_THREADS)
+        place_experts(&p, first);
+    __syncthreads();
+    for (u32 slot = first_token * top_k.value + threadIdx.x; slot < end_token * top_k.value; slot += DISPATCH_THREADS) {
+        const i32 expert = wm_local_expert(&p, id_of_slot(&p, top_k, slot));
+        p.row_of_slot[slot] = expert >= 0 ? atomicAdd(&next_row[expert], 1) : SKIPPED;
+        if (expert == BAD_EXPERT)
+            wm_report(p.status, BAD_ID);
+    }
+    __syncthreads(); /* The block's rows are all known. */
+    for (u32 piece = threadIdx.x / 32; piece < (end_token - first_token) * pieces; piece += WARPS) {
+        const wm_place next = place_of_piece(&p, first_token, end_token - first_token, piece + WARPS);
+        prefetch_piece(&p, next);
+        copy_piece(&p, at);
+        at = next;
+    }
+}

@@ -1,0 +1,30 @@
+/* Gates and quantises the valid rows of each group, where the first GEMM does not. With no gate it only quantises. */
+#include "parts/runs.h"
+
+WM_INLINE finished_run gate_run(const wm_gate_params *p, wm_place at) {
+    const loaded_run gates = load_run(&p->rows.from, at);
+    const loaded_run ups = load_run(&p->rows.from, {at.group, at.row, p->rows.cols + at.col, at.valid});
+    float v[RUN_ITEMS];
+    WM_UNROLL
+    for (i32 i = 0; i < RUN_ITEMS; i++)
+        v[i] = i < at.valid ? wm_apply_gate(p->gate, value_in_run(&gates, i), value_in_run(&ups, i)) : 0;
+    return narrow_run(&p->rows, v);
+}
+
+/* Each group has the same number of blocks, however few of its rows are valid. */
+extern "C" __global__ void __launch_bounds__(PLAIN_THREADS) warpmill_kernel(const __grid_constant__ wm_gate_params p) {
+    enum { WARPS = PLAIN_THREADS / 32 };
+    const u32 shares = max(1U, gridDim.x / (u32)p.groups), pieces = (u32)wm_ceil_div(p.rows.cols, WARP_ITEMS);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    for (u32 job = blockIdx.x; job < (u32)p.groups * shares; job += gridDim.x) {
+        const i32 group = (i32)(job / shares);
+        const u32 end = (u32)wm_valid_rows(&p, group) * pieces;
+        for (u32 piece = job % shares * WARPS + threadIdx.x / 32; piece < end; piece += shares * WARPS) {
+            const i32 col = (i32)(piece % pieces) * WARP_ITEMS + lane_index() * RUN_ITEMS;
+            const wm_place at = {group, (i32)(piece / pieces), col, p.rows.cols - col};
+            const finished_run run = p.has_gate ? gate_run(&p, at) : convert_run(&p.rows, at);
+            store_run(&p.rows, at, &run);
+        }
+    }
+}

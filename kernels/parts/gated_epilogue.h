@@ -1,0 +1,49 @@
+/* The epilogue of a mixture-of-experts layer's first GEMM. A tile has 128 gates and their 128 ups, so a thread holds
+ * both values of each pair, and four lanes hold a whole block of the quantised result. */
+#pragma once
+#include "parts/epilogue.h"
+#include "shared/moe.h"
+
+/* One step of a transposition among four lanes. Of two neighbouring words each keeps one, and gets the other lane's. */
+WM_INLINE uint2 trade(u32 first, u32 second, i32 gap) {
+    const bool is_later = lane_index() & gap;
+    const u32 theirs = __shfl_xor_sync(~0U, is_later ? first : second, gap);
+    return is_later ? make_uint2(theirs, second) : make_uint2(first, theirs);
+}
+
+/* `v` has this lane's pairs of one row, four values apart. The lanes trade until each has eight neighbours. */
+WM_INLINE void store_quantized_row(const wm_gemm_params *p, wm_tile tile, i32 row, const float *v) {
+    float peak = 0;
+    WM_UNROLL
+    for (i32 i = 0; i < SUMS; i += 4)
+        peak = fmaxf(peak, fmaxf(fabsf(v[i]), fabsf(v[i + 1])));
+    peak = fmaxf(peak, __shfl_xor_sync(~0U, peak, 1));
+    peak = fmaxf(peak, __shfl_xor_sync(~0U, peak, 2));
+    const float scale = wm_block_scale(peak, TYPE_E4M3, p->power_of_two), factor = 1.0F / scale;
+    const i32 lane = lane_index();
+    char *to = (char *)p->d.data + wm_offset(&p->d, tile.group, tile.row + row, 0) + (tile.col / 2 + lane % 4 * 8);
+    WM_UNROLL
+    for (i32 i = 0; i < SUMS; i += 16) {
+        u32 pairs[4];
+        WM_UNROLL
+        for (i32 j = 0; j < 4; j++)
+            pairs[j] = wm_to_fp8(v[i + 4 * j] * factor, v[i + 4 * j + 1] * factor, TYPE_E4M3);
+        const uint2 mixed = trade(pairs[0] | pairs[2] << 16, pairs[1] | pairs[3] << 16, 1);
+        const uint2 run = trade(__byte_perm(mixed.x, mixed.y, 0x5410), __byte_perm(mixed.x, mixed.y, 0x7632), 2);
+        if (row < tile.rows)
+            *(uint2 *)(to + i * 2) = run;
+    }
+    if (row < tile.rows && lane % 4 == 0)
+        ((float *)p->d_scale.data)[wm_offset(&p->d_scale, tile.group, tile.row + row, tile.col / TILE_N)] = scale;
+}
+
+/* Gates and ups are rounded to BF16 first, as they are when moe/gate.cu finds them in memory. */
+WM_INLINE void store_gated(const wm_gemm_params *p, wm_tile tile, i32 top, const float *gates, float *ups) {
+    WM_UNROLL
+    for (i32 i = 0; i < SUMS; i++) {
+        const u32 both = wm_to_16_bits(gates[i], ups[i], TYPE_BF16);
+        ups[i] = wm_apply_gate(p->gate, wm_float(both << 16), wm_float(both & 0xFFFF0000));
+    }
+    store_quantized_row(p, tile, top + lane_index() / 4, ups);
+    store_quantized_row(p, tile, top + lane_index() / 4 + 8, ups + 2);
+}

@@ -1,0 +1,78 @@
+/* The logits of multi-query attention: their parameters, each query's range of keys, and the kernel's layout. */
+#pragma once
+#include "shared/params.h"
+#include "shared/spec.h"
+
+enum {
+    MQA_STEP_KEYS = 128, /* of a stage */
+    MQA_STAGE_BYTES = MQA_STEP_KEYS * LINE_BYTES,
+    MQA_MOST_STAGES = 8,
+    MQA_MOST_HEADS = 128, /* of one query, and of all those that a warpgroup multiplies at once */
+    MQA_PAGE_UNIT = 16,   /* keys that are sure to lie in one page */
+};
+
+/* Without pages there is one sequence, and one page. */
+typedef struct {
+    wm_view q;               /* [query, head, depth] */
+    wm_view keys, key_scale; /* [page, key, depth] and [page, key] */
+    wm_view weights, logits; /* [query, head] and [query, key] */
+    wm_view starts, ends, pages;
+    u32 *status;
+    i32 sequences, queries; /* the queries of each */
+    i32 heads, depth, cols;
+    i32 key_count; /* the most that a sequence can have */
+    i32 page_count, is_compressed, fills;
+    i32 stages;
+    wm_divisor page_keys;
+} wm_mqa_params;
+WM_STATIC_ASSERT(sizeof(wm_mqa_params) == 440, "host and device layouts differ");
+
+typedef struct {
+    i32 start, end; /* of the keys; equal if there are none */
+    i32 shift;      /* the key whose logit is in column 0 */
+    bool is_cut;    /* the pages or the columns do not reach as far as was asked */
+} wm_key_range;
+
+WM_INLINE i32 wm_clamp_index(const wm_view *view, i32 i, i32 least, i32 greatest) {
+    const i64 at = i * view->col_stride;
+    const i64 value = view->type == TYPE_INT64 ? ((const i64 *)view->data)[at] : ((const i32 *)view->data)[at];
+    return value < least ? least : value > greatest ? greatest : (i32)value;
+}
+
+WM_INLINE wm_key_range wm_range_of_query(const wm_mqa_params *p, i32 query) {
+    const i32 start = p->starts.type ? wm_clamp_index(&p->starts, query, 0, p->key_count) : 0;
+    const i32 wanted = wm_clamp_index(&p->ends, query, start, p->key_count + (p->pages.type != TYPE_NONE));
+    const i32 shift = p->is_compressed ? start : 0;
+    const i32 end = wm_max(start, shift + wm_min(wm_min(wanted, p->key_count) - shift, p->cols));
+    const wm_key_range range = {start, end, shift, end < wanted};
+    return range;
+}
+
+/* The page that holds a key, or -1 if the table names none. `place` gets the key's place in it. */
+WM_INLINE i32 wm_page_of(const wm_mqa_params *p, i32 sequence, i32 key, i32 *place) {
+    const i32 number = (i32)wm_divide((u32)key, p->page_keys);
+    *place = key - number * (i32)p->page_keys.value;
+    const i32 page =
+        wm_read_index(p->pages.data, p->pages.type == TYPE_INT64, wm_offset(&p->pages, 0, sequence, number));
+    return (u32)page < (u32)p->page_count ? page : -1;
+}
+
+/* In the spec, tile_m is the queries of each consumer, tile_n their heads, rounded up, and depth is rounded up too. */
+typedef struct {
+    i32 consumers, threads, resident;
+    i32 q_bytes; /* of one consumer */
+} wm_mqa_shape;
+
+WM_CONSTEXPR wm_mqa_shape wm_mqa_shape_of(wm_spec spec) {
+    const i32 consumers = spec.warps / 4, cols = spec.tile_m * spec.tile_n;
+    const i32 resident = consumers > 1 ? 1 : 1 + (cols <= 64) + (spec.warp_rows == SLAB_ROWS);
+    const wm_mqa_shape s = {consumers, 32 * (spec.warps + 2), resident, cols * LINE_BYTES};
+    return s;
+}
+
+/* Shared memory has the barriers and the share of the work, then the scales, the queries and the ring. */
+enum { MQA_SCALES_AT = 512 };
+WM_CONSTEXPR i32 wm_mqa_queries_at(i32 stages) { return wm_round_up(MQA_SCALES_AT + stages * MQA_STEP_KEYS * 4, 1024); }
+WM_CONSTEXPR i32 wm_mqa_ring_at(wm_mqa_shape s, i32 stages) {
+    return wm_mqa_queries_at(stages) + s.consumers * s.q_bytes;
+}

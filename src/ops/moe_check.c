@@ -1,0 +1,120 @@
+/* The arguments of wm_moe. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "ops/moe.h"
+
+/* This keeps the number of a row's piece within 32 bits. */
+static const int64_t MOST_VALUES = (int64_t)1 << 37;
+
+static wm_status check_weights(const char *name, const char *scale_name, const wm_tensor *w, const wm_tensor *scale,
+                               const int64_t shape[3], const char *rule) {
+    WM_TRY(wm_check_shape(name, w, 3, shape, rule));
+    const i32 rows = (i32)shape[1], depth = scale->type == WM_INT32 ? 4 * SCALE_BLOCK : SCALE_BLOCK;
+    const int64_t wanted[] = {shape[0], wm_size_from_end(scale, 2) == rows ? rows : wm_ceil_div(rows, SCALE_BLOCK),
+                              wm_ceil_div((i32)shape[2], depth)};
+    return wm_check_shape(scale_name, scale, 3, wanted, "one for each block of 128 x 128 or of 1 x 128");
+}
+
+static wm_status check_routing(wm_moe_call *c) {
+    const wm_moe_args *x = &c->x;
+    WM_TRY(wm_check_rank("topk_ids", &x->topk_ids, 2, "[T, top_k]"));
+    const int64_t shape[] = {x->x.shape[0], x->topk_ids.shape[1]};
+    WM_TRY(wm_check_shape("topk_ids", &x->topk_ids, 2, shape, "[T, top_k]"));
+    WM_TRY(wm_check_shape("topk_weights", &x->topk_weights, 2, shape, "[T, top_k]"));
+    if (shape[0] * shape[1] > LARGEST_DIMENSION)
+        return WM_FAIL(WM_UNSUPPORTED, "topk_ids has shape %s: T * top_k may not pass %d", wm_list(shape, 2).text,
+                       LARGEST_DIMENSION);
+    c->rows = (i32)(shape[0] * shape[1]);
+    return x->expert_map.type ? wm_check_rank("expert_map", &x->expert_map, 1, "[E]") : WM_OK;
+}
+
+static wm_status check_shapes(wm_moe_call *c) {
+    const wm_moe_args *x = &c->x;
+    WM_TRY(wm_check_rank("x", &x->x, 2 + c->is_masked, c->is_masked ? "[G, M, H]" : "[T, H]"));
+    WM_TRY(wm_check_rank("w2", &x->w2, 3, "[G, H, I]"));
+    c->rows = wm_size_from_end(&x->x, 2);
+    c->hidden = wm_size_from_end(&x->x, 1);
+    c->experts = wm_size_from_end(&x->w2, 3);
+    c->inner = wm_size_from_end(&x->w2, 1);
+    const int64_t groups = c->experts, tokens = c->rows, hidden = c->hidden, inner = c->inner;
+    WM_TRY(check_weights("w2", "w2_scale", &x->w2, &x->w2_scale, (int64_t[]){groups, hidden, inner}, "[G, x's H, I]"));
+    WM_TRY(check_weights("w1", "w1_scale", &x->w1, &x->w1_scale, (int64_t[]){groups, 2 * inner, hidden},
+                         "[w2's G, 2 * w2's I, H]"));
+    const int64_t shape[] = {groups, tokens, hidden};
+    WM_TRY(wm_check_matrix("x", &x->x, c->is_masked, shape, WM_RULES("M, H")));
+    WM_TRY(wm_check_matrix("out", &x->out, c->is_masked, shape, (const char *const[]){"x's shape", "x's shape"}));
+    const bool is_packed = x->x_scale.type == WM_INT32;
+    WM_TRY(wm_check_matrix("x_scale", &x->x_scale, c->is_masked,
+                           (int64_t[]){groups, tokens, wm_ceil_div(c->hidden, SCALE_BLOCK << 2 * is_packed)},
+                           is_packed ? WM_RULES("T, ceil(H / 512)") : WM_RULES("T, ceil(H / 128)")));
+    WM_TRY(c->is_masked ? wm_check_shape("counts", &x->counts, 1, &groups, "[G]") : check_routing(c));
+    if (groups > MOST_EXPERTS)
+        return WM_FAIL(WM_UNSUPPORTED, "w1 has %d experts: it may have up to %d", c->experts, MOST_EXPERTS);
+    const int64_t rows = c->rows > tokens ? c->rows : tokens, cols = hidden > 2 * inner ? hidden : 2 * inner;
+    if (rows * cols > MOST_VALUES)
+        return WM_FAIL(WM_UNSUPPORTED,
+                       "the layer has %" PRId64 " rows of %" PRId64 " values: their product may not pass 2^37", rows,
+                       cols);
+    return wm_check_status_word(&x->status);
+}
+
+static wm_status check_numbers(const wm_moe_call *c) {
+    const wm_moe_args *x = &c->x;
+    const double alpha = x->alpha ? *x->alpha : 1, factor = x->factor ? *x->factor : 1;
+    if (!isfinite((float)alpha) || !isfinite((float)x->beta) || !isfinite((float)factor))
+        return WM_INVALID("alpha is %g, beta %g and factor %g: each must be finite in FP32", alpha, x->beta, factor);
+    if (!(x->limit >= 0))
+        return WM_INVALID("limit is %g: it must be positive, or 0 for none", x->limit);
+    if (c->is_masked && factor != 1)
+        return WM_INVALID("factor is %g: it must be 1, as counts is given and nothing is combined", factor);
+    return wm_check_hint("expected_m", x->expected_m);
+}
+
+static wm_status read_plans(wm_moe_call *c) {
+    const char *text = c->options.plan;
+    c->forced[0] = c->forced[1] = wm_open_config(CHOOSE, 0, 0);
+    if (!text)
+        return WM_OK;
+    const char *second = strchr(text, ';');
+    char first[WM_PLAN_NAME_BYTES];
+    if (!second || second - text >= WM_PLAN_NAME_BYTES)
+        return WM_INVALID("plan is \"%s\": it must be \"FIRST;SECOND\", for the two GEMMs; either may be empty", text);
+    snprintf(first, sizeof first, "%.*s", (int)(second - text), text);
+    if (*first)
+        WM_TRY(wm_parse_config(first, &c->forced[0]));
+    return second[1] ? wm_parse_config(second + 1, &c->forced[1]) : WM_OK;
+}
+
+wm_status wm_check_moe(const wm_moe_args *args, const wm_options *options, bool will_run, wm_moe_call *call) {
+    const wm_moe_args *x = &call->x;
+    wm_tensor workspace;
+    WM_TRY(wm_read_struct("args", args, WM_SIZE_THROUGH(wm_moe_args, workspace_bytes), &call->x, sizeof *x));
+    WM_TRY(wm_read_options(options, &call->options));
+    WM_TRY(wm_check_flags("args", x->flags, WM_POWER_OF_TWO_SCALES));
+    call->is_masked = x->counts.type;
+    const bool is_fp8 = wm_is_fp8(x->w1.type);
+    const unsigned scales = is_fp8 ? SCALE_TYPES : OPTIONAL;
+    const wm_argument tensors[] = {
+        {"x", &x->x, WIDE_TYPES | (is_fp8 ? FP8_TYPES : 0), false, NULL},
+        {"x_scale", &x->x_scale, wm_is_fp8(x->x.type) ? SCALE_TYPES : OPTIONAL, false, NULL},
+        {"w1", &x->w1, FP8_TYPES | WM_TYPE_BIT(WM_BF16) | WM_TYPE_BIT(WM_FP16), false, NULL},
+        {"w1_scale", &x->w1_scale, scales, false, NULL},
+        {"w2", &x->w2, wm_b_types_for(x->w1.type), false, NULL},
+        {"w2_scale", &x->w2_scale, scales, false, NULL},
+        {"topk_ids", &x->topk_ids, call->is_masked ? OPTIONAL : INDEX_TYPES, false, NULL},
+        {"topk_weights", &x->topk_weights, call->is_masked ? OPTIONAL : WIDE_TYPES, false, NULL},
+        {"expert_map", &x->expert_map, OPTIONAL | (call->is_masked ? 0 : INDEX_TYPES), false, NULL},
+        {"counts", &x->counts, INDEX_TYPES | OPTIONAL, false, NULL},
+        {"out", &x->out, WIDE_TYPES, true, &x->x},
+        {"status", &x->status, WM_TYPE_BIT(WM_INT32) | OPTIONAL, true, NULL},
+        {"workspace", &workspace, 0, true, NULL},
+    };
+    WM_TRY(wm_check_tensors(tensors, WM_COUNT(tensors) - 1));
+    WM_TRY(check_shapes(call));
+    WM_TRY(check_numbers(call));
+    WM_TRY(read_plans(call));
+    WM_TRY(wm_check_workspace(x->workspace, x->workspace_bytes, &x->x, &workspace));
+    return will_run ? wm_check_memory(tensors, WM_COUNT(tensors) - !x->workspace_bytes) : WM_OK;
+}
