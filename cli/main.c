@@ -33,6 +33,7 @@ static const char USAGE[] =
     "         --b-scale-rows 128|1  --bias  --alpha  --accumulate\n"
     "         --sms COUNT  --no-pdl  --constant-weights  --batch-invariant  --power-of-two-scales\n"
     "INPUT    a file with an OP and a PROBLEM on each line, where no --m or --batch means every one;\n"
+    "         a line's OP may also be moe, moe-masked or mqa-logits [--paged];\n"
     "         or a model's config.json or folder; or a bundle, to make it again\n"
     "         --tp GPUS  --ep GPUS       how the model's layers, and its experts, are divided\n"
     "         --fp8                      its weights are quantised as they are loaded\n"

@@ -54,6 +54,9 @@ wm_status parse_request(const char *command, unsigned takes, wm_words words, req
     if (!(takes & TAKES_PROBLEM))
         return WM_OK;
     WM_TRY(wm_close_shape(r->operand, &r->shape));
+    if (wm_is_layer(&r->shape))
+        return WM_INVALID("`warpmill %s` does not take %s: only a list for `warpmill bundle` does", command,
+                          r->operand);
     return r->shape.m_count ? WM_OK
                             : WM_INVALID("%s is missing: `warpmill %s` needs it", wm_flag_of_m(&r->shape), command);
 }

@@ -5,67 +5,158 @@
 
 #include "driver/driver.h"
 #include "driver/stopwatch.h"
+#include "shared/view.h"
 #include "workload.h"
 
-enum { ROWS = 200, COLS = 384, SEGMENTS = 40 };
+enum {
+    ROWS = 200,
+    COLS = 384,
+    SEGMENTS = 40,
+    EXPERTS = 3,
+    INNER = 128,
+    CHOICES = 2,
+    HEADS = 16,
+    DEPTH = 64,
+    PAGE = 32
+};
+enum { PAGES = 6, KEYS = PAGES * PAGE, QUERIES = 6, WORKSPACE_BYTES = 1 << 20 };
 
 /* Every tensor of every check, so that one copy moves them all. */
 typedef struct {
-    float x[ROWS * COLS], powers[ROWS * 3], scales[2 * COLS];
-    uint8_t data[ROWS * COLS];
-    int32_t offsets[SEGMENTS + 1], padded[SEGMENTS + 1], words[ROWS];
+    _Alignas(16) uint8_t data[ROWS * COLS], w1[EXPERTS * 2 * INNER * COLS], w2[EXPERTS * COLS * INNER];
+    uint8_t q[QUERIES * HEADS * DEPTH], keys[KEYS * DEPTH];
+    float x[ROWS * COLS], powers[ROWS * 3], scales[2 * COLS], results[ROWS * COLS];
+    int32_t offsets[SEGMENTS + 1], padded[SEGMENTS + 1], words[ROWS], ids[ROWS * CHOICES], ends[QUERIES], pages[PAGES];
+    _Alignas(16) char workspace[WORKSPACE_BYTES]; /* is not compared */
 } arena;
 
-static wm_tensor matrix(wm_tensor place, void *data, int32_t type, int64_t rows, int64_t cols) {
-    return (wm_tensor){data, type, place.device, place.device_index, 2, {rows, cols}, {cols, 1}};
+/* Contiguous, with as many dimensions as sizes are given. */
+#define TENSOR(data, type, ...) tensor(place, data, type, (int64_t[WM_MAX_RANK]){__VA_ARGS__})
+
+static wm_tensor tensor(wm_tensor t, void *data, int32_t type, const int64_t *shape) {
+    t.data = data;
+    t.type = type;
+    for (; t.rank < WM_MAX_RANK && shape[t.rank]; t.rank++) {
+        for (int i = 0; i < t.rank; i++)
+            t.strides[i] *= shape[t.rank];
+        t.shape[t.rank] = shape[t.rank];
+        t.strides[t.rank] = 1;
+    }
+    return t;
 }
 
-static wm_tensor vector(wm_tensor place, int32_t *data, int64_t size) {
-    return (wm_tensor){data, WM_INT32, place.device, place.device_index, 1, {size}, {1}};
+static wm_status pad_offsets(wm_tensor place, arena *a, const int32_t *multiple) {
+    const wm_pad_offsets_args args = {sizeof args, *multiple, TENSOR(a->offsets, WM_INT32, SEGMENTS + 1),
+                                      TENSOR(a->padded, WM_INT32, SEGMENTS + 1),
+                                      .row_map = TENSOR(a->words, WM_INT32, ROWS)};
+    return wm_pad_offsets(&args, NULL, NULL);
+}
+
+static wm_status pack_scales(wm_tensor place, arena *a, const int32_t *blocks) {
+    const wm_convert_scales_args args = {sizeof args, 0, TENSOR(a->powers, WM_FP32, ROWS, *blocks),
+                                         .to = TENSOR(a->words, WM_INT32, ROWS, 1)};
+    return wm_convert_scales(&args, NULL, NULL);
+}
+
+static wm_status quantize(wm_tensor place, arena *a, const int32_t *block) {
+    const wm_quantize_args args = {sizeof args,
+                                   0,
+                                   TENSOR(a->x, WM_FP32, ROWS, COLS),
+                                   TENSOR(a->data, WM_E4M3, ROWS, COLS),
+                                   TENSOR(a->scales, WM_FP32, wm_ceil_div(ROWS, block[0]), wm_ceil_div(COLS, block[1])),
+                                   .block_rows = block[0],
+                                   block[1]};
+    return wm_quantize(&args, NULL, NULL);
+}
+
+/* An alpha of 0 makes the sigmoid one half on every device. */
+static wm_status moe(wm_tensor place, arena *a, const int32_t *tokens) {
+    const wm_moe_args args = {sizeof args,
+                              WM_POWER_OF_TWO_SCALES,
+                              TENSOR(a->x, WM_FP32, *tokens, COLS),
+                              .w1 = TENSOR(a->w1, WM_E4M3, EXPERTS, 2 * INNER, COLS),
+                              TENSOR(a->powers, WM_FP32, EXPERTS, 2, 3),
+                              TENSOR(a->w2, WM_E4M3, EXPERTS, COLS, INNER),
+                              TENSOR(a->powers, WM_FP32, EXPERTS, 3, 1),
+                              TENSOR(a->ids, WM_INT32, *tokens, CHOICES),
+                              TENSOR(a->powers, WM_FP32, *tokens, CHOICES),
+                              .out = TENSOR(a->results, WM_FP32, *tokens, COLS),
+                              .alpha = &(double){0},
+                              .workspace = a->workspace,
+                              WORKSPACE_BYTES};
+    return wm_moe(&args, NULL, NULL);
+}
+
+static wm_status mqa_logits(wm_tensor place, arena *a, const int32_t *page) {
+    const wm_mqa_logits_args args = {sizeof args,
+                                     WM_FILL_LOGITS,
+                                     TENSOR(a->q, WM_E4M3, QUERIES, HEADS, DEPTH),
+                                     *page ? TENSOR(a->keys, WM_E4M3, PAGES, PAGE, DEPTH)
+                                           : TENSOR(a->keys, WM_E4M3, KEYS, DEPTH),
+                                     *page ? TENSOR(a->powers, WM_FP32, PAGES, PAGE) : TENSOR(a->powers, WM_FP32, KEYS),
+                                     TENSOR(a->powers, WM_FP32, QUERIES, HEADS),
+                                     .ends = TENSOR(a->ends, WM_INT32, QUERIES),
+                                     *page ? TENSOR(a->pages, WM_INT32, 1, PAGES) : (wm_tensor){0},
+                                     .logits = TENSOR(a->results, WM_FP32, QUERIES, KEYS)};
+    return wm_mqa_logits(&args, NULL, NULL);
 }
 
 static const struct {
     const char *name;
-    int32_t block_rows, block_cols;
-} HELPERS[] = {{"pad-offsets", 0, 0},          {"pack-scales", 0, 0},      {"quantize:1x128", 1, 128},
-               {"quantize:128x128", 128, 128}, {"quantize:128x1", 128, 1}, {"quantize:7x300", 7, 300}};
+    wm_status (*run)(wm_tensor place, arena *a, const int32_t *sizes);
+    int32_t sizes[2];
+} HELPERS[] = {
+    {"pad-offsets", pad_offsets, {4}},
+    {"pack-scales", pack_scales, {3}},
+    {"quantize:1x128", quantize, {1, 128}},
+    {"quantize:128x128", quantize, {128, 128}},
+    {"quantize:128x1", quantize, {128, 1}},
+    {"quantize:7x300", quantize, {7, 300}},
+    {"moe", moe, {ROWS}},
+    {"mqa-logits", mqa_logits, {0}},
+    {"mqa-logits:paged", mqa_logits, {PAGE}},
+};
 
 const char *helper_name(size_t number) { return number < WM_COUNT(HELPERS) ? HELPERS[number].name : NULL; }
 
+/* Each row gets `count` small integers among zeros, so that every sum is exact. */
+static void scatter(uint8_t *values, size_t size, size_t cols, size_t count, uint64_t *state) {
+    for (size_t i = 0; i < size / cols * count; i++)
+        wm_store(values, (i64)(i / count * cols + next_random(state) % cols), TYPE_E4M3,
+                 (float)(next_random(state) % 7) - 3);
+}
+
+static void fill(arena *a) {
+    uint64_t state = 3;
+    for (size_t i = 0; i < WM_COUNT(a->x); i++)
+        a->x[i] = (float)next_random(&state) / 0x1p28F - 4;
+    for (size_t i = 0; i < WM_COUNT(a->powers); i++)
+        a->powers[i] = ldexpf(1, (int)(next_random(&state) % 9) - 4);
+    for (size_t i = 0; i < SEGMENTS; i++)
+        a->offsets[i + 1] = a->offsets[i] + (int32_t)(next_random(&state) % (ROWS / SEGMENTS + 1));
+    for (size_t i = 0; i < WM_COUNT(a->ids); i++)
+        a->ids[i] = (int32_t)(next_random(&state) % (EXPERTS + 1)) - 1;
+    for (size_t i = 0; i < QUERIES; i++)
+        a->ends[i] = (int32_t)(next_random(&state) % (KEYS + 1));
+    for (int32_t i = 0; i < PAGES; i++)
+        a->pages[i] = (5 * i + 2) % PAGES;
+    scatter(a->w1, sizeof a->w1, COLS, 1, &state);
+    scatter(a->w2, sizeof a->w2, INNER, 1, &state);
+    scatter(a->q, sizeof a->q, DEPTH, DEPTH, &state);
+    scatter(a->keys, sizeof a->keys, DEPTH, DEPTH, &state);
+}
+
 static wm_status run_helper(size_t number, wm_tensor place, arena *a) {
-    const int32_t rows = HELPERS[number].block_rows, cols = HELPERS[number].block_cols;
-    if (rows) {
-        const wm_quantize_args args = {
-            sizeof args,
-            0,
-            matrix(place, a->x, WM_FP32, ROWS, COLS),
-            matrix(place, a->data, WM_E4M3, ROWS, COLS),
-            matrix(place, a->scales, WM_FP32, wm_ceil_div(ROWS, rows), wm_ceil_div(COLS, cols)),
-            .block_rows = rows,
-            cols};
-        return wm_quantize(&args, NULL, NULL);
-    }
-    const wm_pad_offsets_args padding = {sizeof padding, 4, vector(place, a->offsets, SEGMENTS + 1),
-                                         vector(place, a->padded, SEGMENTS + 1),
-                                         .row_map = vector(place, a->words, ROWS)};
-    const wm_convert_scales_args packing = {sizeof packing, 0, matrix(place, a->powers, WM_FP32, ROWS, 3),
-                                            .to = matrix(place, a->words, WM_INT32, ROWS, 1)};
-    return number == 0 ? wm_pad_offsets(&padding, NULL, NULL) : wm_convert_scales(&packing, NULL, NULL);
+    return HELPERS[number].run(place, a, HELPERS[number].sizes);
 }
 
 static wm_status compare(size_t number, int device_index, arena *expected, arena *actual, arena *on_gpu) {
-    uint64_t state = 3;
-    for (size_t i = 0; i < WM_COUNT(expected->x); i++)
-        expected->x[i] = (float)next_random(&state) / 0x1p28F - 4;
-    for (size_t i = 0; i < WM_COUNT(expected->powers); i++)
-        expected->powers[i] = ldexpf(1, (int)(next_random(&state) % 41) - 20);
-    for (size_t i = 0; i < SEGMENTS; i++)
-        expected->offsets[i + 1] = expected->offsets[i] + (int32_t)(next_random(&state) % (ROWS / SEGMENTS + 1));
+    fill(expected);
     WM_TRY(wm_driver_copy(on_gpu, expected, sizeof *expected));
     WM_TRY(run_helper(number, (wm_tensor){.device = WM_CPU}, expected));
     WM_TRY(run_helper(number, (wm_tensor){.device = WM_CUDA, .device_index = device_index}, on_gpu));
     WM_TRY(wm_driver_copy(actual, on_gpu, sizeof *actual));
-    return memcmp((const char *)actual, (const char *)expected, sizeof *actual)
+    return memcmp((const char *)actual, (const char *)expected, offsetof(arena, workspace))
                ? WM_FAIL(WM_DRIVER_ERROR, "WRONG RESULT: its bits are not the CPU's")
                : WM_OK;
 }

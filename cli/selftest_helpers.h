@@ -1,4 +1,4 @@
-/* The self-test's checks of the small kernels, which must give the very bits that the CPU does. */
+/* The self-test's checks of all but the GEMMs, which must give the very bits that the CPU does. */
 #pragma once
 #include "warpmill.h"
 

@@ -28,7 +28,7 @@ def test_plan():
     assert not re.search(r"split=[2-8]", cli(f"plan {DECODE} --arch=sm_90a --batch-invariant --all"))
     assert int(re.search(r"launch +(\d+) blocks", cli(f"plan {DECODE} --arch sm_90a --sms 20"))[1]) <= 20
     assert "plan      tall:64x64,split=2," in cli(f"plan {DECODE} --arch sm_90a --plan tall:64x64,split=2")
-    assert re.search("plan      general\n.*\n.*need Hopper", cli(f"plan {DECODE} --arch sm_80"))
+    assert "plan      portable:16x" in cli(f"plan {DECODE} --arch sm_80")
     assert cli("plan fp8-masked --m 0,64,1024 --n 512 --k 512 --groups 8 --arch sm_90a").count("\nplan ") == 3
 
 

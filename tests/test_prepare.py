@@ -5,8 +5,11 @@ import re
 import sys
 import threading
 
+import moe_oracle
+import mqa_oracle
 import pytest
 import torch
+from oracle import BF16
 from programs import cli, run
 
 import warpmill
@@ -68,6 +71,30 @@ def test_layers_with_latent_attention(listed):
     assert {(2112, 7168), (3072, 1536), (7168, 2048)} <= sizes(text, "fp8-gemm")
 
 
+def test_whole_layers_and_an_indexer(listed):
+    text = listed(LATENT | {"index_n_heads": 64, "index_head_dim": 128}, "--arch sm_80 --ep 8")
+    assert sizes(text, "moe --b-type e4m3") == {(2048, 7168, 32)}
+    assert sizes(text, "mqa-logits") == sizes(text, "mqa-logits --paged") == {(64, 128)}
+    assert {(8192, 1536), (128, 7168)} <= sizes(text, "fp8-gemm")
+
+
+def test_a_list_holds_every_kernel_of_its_layers(tmp_path, monkeypatch):
+    monkeypatch.setenv("WARPMILL_CACHE_DIR", str(tmp_path))
+    layers = [
+        "moe --m 111 --n 256 --k 384 --groups 5",
+        "moe-masked --m 37 --expected-m 9 --n 256 --k 384 --groups 5",
+        "mqa-logits --m 2 --n 32 --k 64 --paged",
+    ]
+    count = warpmill.prepare(layers, arch="sm_86")
+    compile_only = {"arch": "sm_86"}
+    for case, hint in (moe_oracle.Case(weights_type=BF16), None), (moe_oracle.Case(counts=(1,) * 5), 9):
+        moe_oracle.Layer(case, "cpu", True).call(warpmill.precompile, warpmill.moe, expected_m=hint, **compile_only)
+    logits = mqa_oracle.Logits(mqa_oracle.Case(2, heads=32, depth=64, sequences=3), "cpu", True)
+    logits.call(warpmill.precompile, warpmill.mqa_logits, **compile_only)
+    assert len(list(tmp_path.iterdir())) == count
+    assert "only a list" in cli(f"plan {layers[0]}", status=2)
+
+
 def test_layers_with_grouped_queries(listed):
     text = listed(GROUPED_QUERY, "--arch sm_80 --tp 8")
     assert sizes(text, "gemm") == {(768, 2048), (512, 2048), (128, 2048), (2048, 512)}
@@ -97,6 +124,8 @@ def test_comments_and_repeats_are_dropped(listed):
         (f"{TINY} --plan general", {}, 'line 1: "--plan" is not a flag'),
         (f"{TINY} --b-type fp16", {}, "line 1: b has type FP16"),
         (f"{TINY}{' --bias' * 60}", {}, "more than 64 words"),
+        (f"{TINY} --paged", {}, "--paged does not apply to gemm"),
+        ("moe --n 8 --k 8 --groups 2 --b-type fp32", {}, "line 1: w1 has type FP32"),
         (f"{TINY}\0", {}, "not UTF-8 text"),
         ('{"hidden_size": 8,\n"a": [1,]}', {}, 'line 2: it stops being JSON at "]}"'),
         ('{"hidden_size": 8', {}, "the JSON ends too soon"),
@@ -155,6 +184,7 @@ def test_prepare_fills_the_cache_from_any_form_of_input(tmp_path, monkeypatch):
         ("fp8-contiguous --n 1536 --k 2048 --groups 128", "--m", 37),
         ("segment-gemm --n 16 --k 4096 --groups 64", "--m", 5),
         ("fp8-masked --m 2560 --n 7168 --k 2048 --groups 6", "--expected-m", 1),
+        ("moe --n 768 --k 2048 --groups 128", "--m", 8),
     ],
 )
 def test_the_search_misses_no_size(listed, shape, flag, step):

@@ -104,7 +104,7 @@ static wm_status describe_problem(const wm_tensor *a, const wm_tensor *b, wm_cal
         depth *= wm_ceil_div(c->axes[axis].taps, c->pass == PASS_DGRAD ? g->conv.periods[axis] : 1);
         phases *= wm_phases(c->pass, c->axes[axis]);
     }
-    if (fmax(pixels, fmax(depth, phases)) > LARGEST_DIMENSION)
+    if (fmax(pixels, fmax(depth, phases)) > (double)LARGEST_DIMENSION)
         return WM_FAIL(WM_UNSUPPORTED, "there are %.0f pixels, %.0f taps x channels and %.0f phases: none may pass %d",
                        pixels, depth, phases, LARGEST_DIMENSION);
     p->layout = LAYOUT_BATCH;

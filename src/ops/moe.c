@@ -49,20 +49,24 @@ static wm_spec spec_of_combine(const wm_combine_params *p) {
         .kernel = KERNEL_COMBINE, .a_type = p->rows.type, .b_type = p->weights.type, .d_type = p->out.type};
 }
 
-size_t wm_moe_kernels(const wm_moe_call *c, const wm_moe_steps *s, const wm_plan plans[2],
-                      wm_spec specs[WM_MOST_MOE_KERNELS]) {
+size_t wm_moe_step_kernels(const wm_moe_call *c, const wm_moe_steps *s, bool is_gated, wm_spec *specs) {
     size_t count = 0;
-    specs[count++] = plans[0].spec;
-    specs[count++] = plans[1].spec;
-    if (!plans[0].spec.is_gated)
+    if (!is_gated)
         specs[count++] = spec_of_copy(KERNEL_GATE, &s->gate.rows);
-    if (s->prepare.groups)
-        specs[count++] = spec_of_copy(KERNEL_GATE, &s->prepare.rows);
     if (!c->is_masked) {
         specs[count++] = spec_of_copy(KERNEL_DISPATCH, &s->dispatch.rows);
         specs[count++] = spec_of_combine(&s->combine);
+    } else if (s->prepare.groups) {
+        specs[count++] = spec_of_copy(KERNEL_GATE, &s->prepare.rows);
     }
     return count;
+}
+
+static size_t all_kernels(const wm_moe_call *c, const wm_moe_steps *s, const wm_plan plans[2],
+                          wm_spec specs[WM_MOST_MOE_KERNELS]) {
+    specs[0] = plans[0].spec;
+    specs[1] = plans[1].spec;
+    return 2 + wm_moe_step_kernels(c, s, plans[0].spec.is_gated, specs + 2);
 }
 
 static wm_status launch_gate(const wm_queue *queue, i32 sms, wm_gate_params *p) {
@@ -113,7 +117,7 @@ static wm_status run_on_gpu(const wm_moe_call *c, wm_moe_steps *s, void *stream)
         WM_TRY(wm_gpu_plan(gpu, &s->gemms[i].problem, &s->gemms[i].forced, &plans[i], NULL));
     WM_TRY(wm_driver_enter(c->x.x.device_index, &switched));
     wm_status status = WM_OK;
-    for (size_t i = wm_moe_kernels(c, s, plans, specs); i-- && status == WM_OK;)
+    for (size_t i = all_kernels(c, s, plans, specs); i-- && status == WM_OK;)
         status = wm_gpu_kernel(gpu, &specs[i], &kernel);
     if (status == WM_OK)
         status = launch_steps(c, s, plans[0].spec.is_gated, wm_gpu_target(gpu)->device.sms, stream);
@@ -191,5 +195,5 @@ wm_status wm_moe_compile(const wm_moe_args *args, const wm_options *options, con
     WM_TRY(wm_target_of_call(&call.x.x, arch, &target));
     for (int i = 0; i < 2; i++)
         WM_TRY(wm_target_plan(&target, &steps.gemms[i].problem, &steps.gemms[i].forced, &plans[i], &is_tuned));
-    return wm_store_kernels(specs, wm_moe_kernels(&call, &steps, plans, specs), &target, info);
+    return wm_store_kernels(specs, all_kernels(&call, &steps, plans, specs), &target, info);
 }

@@ -28,6 +28,5 @@ wm_status wm_lower_moe(const wm_moe_call *call, void *workspace, wm_moe_steps *s
 
 enum { WM_MOST_MOE_KERNELS = 5 };
 
-/* The kernels that the steps run with those plans for the GEMMs, the first GEMM's first. Returns their number. */
-size_t wm_moe_kernels(const wm_moe_call *call, const wm_moe_steps *steps, const wm_plan plans[2],
-                      wm_spec specs[WM_MOST_MOE_KERNELS]);
+/* The kernels of the steps around the GEMMs: three at most, with that which combines last. Returns their number. */
+size_t wm_moe_step_kernels(const wm_moe_call *call, const wm_moe_steps *steps, bool is_gated, wm_spec *specs);

@@ -116,14 +116,14 @@ wm_status wm_lower_moe(const wm_moe_call *c, void *workspace, wm_moe_steps *s) {
     void *results = take_rows(&a, half, wm_max(2 * c->inner, c->is_masked ? 0 : c->hidden));
     const wm_view gates_and_ups = rows_at(c, results, half, 2 * c->inner), y = rows_at(c, results, half, c->hidden);
     const uintptr_t total = (uintptr_t)s->dispatch.offsets + (uintptr_t)s->dispatch.segments * 4;
-    s->gate = (wm_gate_params){copy_to_workspace(&a, gates_and_ups, h_type, c->inner),
-                               c->is_masked
-                                   ? wm_view_of(&x->counts)
-                                   : (wm_view){(void *)total, .type = TYPE_INT32}, // NOLINT(performance-no-int-to-ptr)
-                               {x->alpha ? (float)*x->alpha : 1, (float)x->beta, x->limit ? (float)x->limit : INFINITY},
-                               true,
-                               (i32)matrices_of(c),
-                               c->rows};
+    s->gate = (wm_gate_params){
+        copy_to_workspace(&a, gates_and_ups, h_type, c->inner),
+        c->is_masked ? wm_view_of(&x->counts)
+                     : (wm_view){(void *)total, .type = TYPE_INT32}, // NOLINT(performance-no-int-to-ptr)
+        {x->alpha ? (float)*x->alpha : 1, (float)x->beta, x->limit > 0 ? (float)x->limit : INFINITY},
+        true,
+        (i32)matrices_of(c),
+        c->rows};
     if (c->is_masked && input.from.type)
         s->prepare = (wm_gate_params){input, s->gate.counts, .groups = c->experts, .capacity = c->rows};
     WM_TRY(lower_gemm(c, &s->dispatch, 0, &input, gates_and_ups, &s->gemms[0]));

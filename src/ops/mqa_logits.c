@@ -1,7 +1,8 @@
 /* wm_mqa_logits. */
+#include "ops/mqa_logits.h"
+
 #include "cpu/cpu.h"
 #include "exec/gpu.h"
-#include "ops/call.h"
 #include "plan/mqa.h"
 
 typedef struct {
@@ -128,13 +129,22 @@ wm_status wm_mqa_logits(const wm_mqa_logits_args *args, const wm_options *option
                             &c.params);
 }
 
+wm_status wm_mqa_logits_kernel(const wm_mqa_logits_args *args, const wm_options *options, const wm_device *device,
+                               wm_spec *spec) {
+    mqa_call c;
+    WM_TRY(lower(args, options, false, &c));
+    WM_TRY(check_for_gpu(&c.params));
+    *spec = wm_plan_mqa(&c.params, device).spec;
+    return WM_OK;
+}
+
 wm_status wm_mqa_logits_compile(const wm_mqa_logits_args *args, const wm_options *options, const char *arch,
                                 wm_kernel_info *info) {
     mqa_call c;
     wm_target target;
+    wm_spec spec;
     WM_TRY(lower(args, options, false, &c));
-    WM_TRY(check_for_gpu(&c.params));
     WM_TRY(wm_target_of_call(&c.x.q, arch, &target));
-    const wm_plan plan = wm_plan_mqa(&c.params, &target.device);
-    return wm_store_kernels(&plan.spec, 1, &target, info);
+    WM_TRY(wm_mqa_logits_kernel(args, options, &target.device, &spec));
+    return wm_store_kernels(&spec, 1, &target, info);
 }

@@ -17,7 +17,8 @@ wm_plan wm_plan_mqa(const wm_mqa_params *p, const wm_device *device) {
     /* Without pages, the kernel does not depend on the number of queries. */
     const i32 own = is_paged ? power_of_two_for(wm_min(p->queries, most_own), 1) : most_own;
     const i32 wanted = is_paged ? wm_max(1, wm_ceil_div(p->queries, own)) : MOST_CONSUMERS;
-    const i32 consumers = wm_min(wanted, has_wgmma ? MOST_CONSUMERS : heads > cols ? 1 : 2);
+    /* Beside three consumers, the loaders of pages would spill. */
+    const i32 consumers = wm_min(wanted, has_wgmma && !is_paged ? MOST_CONSUMERS : heads > cols ? 1 : 2);
     wm_plan plan = {.spec = {.kernel = KERNEL_MQA,
                              .layout = is_paged ? LAYOUT_TABLE : LAYOUT_DENSE,
                              .tile_m = own,

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "shapes/describe.h"
+#include "shapes/needs.h"
 
 enum { MOST_WORDS = 64 };
 
@@ -26,11 +26,12 @@ wm_status wm_parse_shape(char *line, wm_shape *shape) {
 
 static wm_status check_line(char *line) {
     wm_shape shape;
+    wm_device any;
+    wm_needs needs;
     WM_TRY(wm_parse_shape(line, &shape));
-    for (size_t i = 0; i == 0 || i < shape.m_count; i++) {
-        wm_call call;
-        WM_TRY(wm_lower_for_gpu(&shape, shape.m_count ? shape.ms[i] : 1, &call));
-    }
+    WM_TRY(wm_device_preset("sm_90a", &any));
+    for (size_t i = 0; i == 0 || i < shape.m_count; i++)
+        WM_TRY(wm_needs_of_shape(&shape, shape.m_count ? shape.ms[i] : 1, &any, &needs));
     return WM_OK;
 }
 

@@ -1,6 +1,7 @@
 #include "shapes/model.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -50,7 +51,7 @@ static void add_line(const model *m, const char *operation, int64_t groups, int6
     wm_append(m->list, "%s --n %" PRId64 " --k %" PRId64, operation, n, k);
     if (groups)
         wm_append(m->list, " --groups %" PRId64, groups);
-    if (strcmp(m->half, "bf16") != 0 && strncmp(operation, "hc-", 3) != 0)
+    if (strcmp(m->half, "bf16") != 0 && strncmp(operation, "hc-", 3) != 0 && strncmp(operation, "mqa-", 4) != 0)
         wm_append(m->list, " --%c-type %s", strncmp(operation, "fp8-", 4) ? 'a' : 'd', m->half);
     wm_append(m->list, "\n");
 }
@@ -101,6 +102,19 @@ static void add_attention(model *m) {
     add_linear(m, m->hidden, heads * width);
 }
 
+/* DeepSeek-V3.2's, which every GPU has whole. */
+static void add_indexer(model *m) {
+    const int64_t heads = size_of(m, "index_n_heads", 0);
+    if (!heads)
+        return;
+    const int64_t depth = size_of(m, "index_head_dim", -1);
+    add_linear(m, heads * depth, size_of(m, "q_lora_rank", m->hidden));
+    add_linear(m, depth, m->hidden);
+    add_half_linear(m, heads, m->hidden);
+    add_line(m, "mqa-logits", 0, heads, depth);
+    add_line(m, "mqa-logits --paged", 0, heads, depth);
+}
+
 static void add_feed_forward(model *m, const char *what, int64_t whole_width) {
     const int64_t width = share_of(m, what, whole_width, "tp", m->tensor_parallel);
     if (!width)
@@ -130,6 +144,9 @@ static void add_experts(model *m) {
         add_line(m, OPERATIONS[m->uses_fp8][i], groups, 2 * width, m->hidden);
         add_line(m, OPERATIONS[m->uses_fp8][i], groups, m->hidden, width);
     }
+    char layer[32];
+    snprintf(layer, sizeof layer, "moe --b-type %s", m->uses_fp8 ? "e4m3" : m->half);
+    add_line(m, layer, groups, width, m->hidden);
     add_half_linear(m, experts, m->hidden);
     add_feed_forward(m, "the shared experts' width",
                      size_of(m, "shared_expert_intermediate_size", size_of(m, "n_shared_experts", 0) * whole_width));
@@ -149,6 +166,7 @@ wm_status wm_list_layers(const char *json, const wm_deployment *deployment, wm_t
     m.hidden = size_of(&m, "hidden_size", -1);
 
     add_attention(&m);
+    add_indexer(&m);
     add_feed_forward(&m, "intermediate_size", size_of(&m, "intermediate_size", size_of(&m, "ffn_hidden_size", 0)));
     add_experts(&m);
     const int64_t words = size_of(&m, "vocab_size", 0), streams = size_of(&m, "hc_mult", 0);

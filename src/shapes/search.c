@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "cpu/tasks.h"
-#include "shapes/describe.h"
 #include "shapes/list.h"
+#include "shapes/needs.h"
 
 /* Past these, only the same few large tiles are chosen. */
 enum { LARGEST_M = 1 << 20, LARGEST_CAPACITY = 1 << 14, LARGEST_BATCH = 1 << 12 };
@@ -66,25 +66,31 @@ static wm_status add_candidates(const sweep *w, const wm_problem *problem) {
 /* A size, and what was chosen for it. */
 typedef struct {
     int64_t size;
-    wm_spec spec;
+    wm_spec specs[2];
 } sample;
 
 static wm_status visit(sweep *w, int64_t size, sample *found) {
-    wm_call call;
-    wm_plan plan;
+    wm_needs needs;
     if (w->capacity)
         w->shape.expected_m = size;
-    WM_TRY(wm_lower_for_gpu(&w->shape, w->capacity ? w->capacity : size, &call));
-    wm_choose_plan(w->target, &call.problem, &plan);
-    *found = (sample){size, plan.spec};
-    if (w->search->takes_every_candidate)
-        WM_TRY(add_candidates(w, &call.problem));
-    return add_plan(w->search, &call.problem, &plan);
+    WM_TRY(wm_needs_of_shape(&w->shape, w->capacity ? w->capacity : size, &w->target->device, &needs));
+    *found = (sample){.size = size};
+    for (size_t i = 0; i < needs.fixed_count; i++)
+        WM_TRY(add_spec(w->search, needs.fixed[i]));
+    for (size_t i = 0; i < needs.gemm_count; i++) {
+        wm_plan plan;
+        wm_choose_plan(w->target, &needs.gemms[i], &plan);
+        found->specs[i] = plan.spec;
+        if (w->search->takes_every_candidate)
+            WM_TRY(add_candidates(w, &needs.gemms[i]));
+        WM_TRY(add_plan(w->search, &needs.gemms[i], &plan));
+    }
+    return WM_OK;
 }
 
 /* Between two different choices there may be a third. */
 static wm_status bisect(sweep *w, const sample *low, const sample *high) { // NOLINT(misc-no-recursion): it halves
-    if (high->size - low->size < 2 || !memcmp(&low->spec, &high->spec, sizeof low->spec))
+    if (high->size - low->size < 2 || !memcmp(low->specs, high->specs, sizeof low->specs))
         return WM_OK;
     sample middle;
     WM_TRY(visit(w, (low->size + high->size) / 2, &middle));
@@ -147,7 +153,7 @@ static wm_status add_helpers(search *s, const wm_shape *shape) {
     static const i32 BLOCKS[][2] = {{1, SCALE_BLOCK}, {SCALE_BLOCK, SCALE_BLOCK}, {SCALE_BLOCK, 1}, {0, 0}};
     if (shape->kind == GROUPED_GEMM)
         return add_spec(s, (wm_spec){.kernel = KERNEL_UPLOAD});
-    if (shape->layout == WM_OFFSETS)
+    if (shape->layout == WM_OFFSETS && shape->kind != MOE)
         WM_TRY(add_spec(s, (wm_spec){.kernel = KERNEL_PAD_OFFSETS}));
     if (shape->kind != FP8_GEMM)
         return WM_OK;

@@ -72,6 +72,7 @@ wm_status wm_read_shape_flag(wm_words *words, wm_shape *shape) {
         {"--bias", .is_set = &shape->has_bias},
         {"--alpha", .is_set = &shape->has_alpha},
         {"--accumulate", .is_set = &shape->accumulates},
+        {"--paged", .is_set = &shape->is_paged},
         {"--no-pdl", .bits = &shape->options.flags, WM_NO_PDL},
         {"--constant-weights", .bits = &shape->options.flags, WM_CONSTANT_WEIGHTS},
         {"--batch-invariant", .bits = &shape->options.flags, WM_BATCH_INVARIANT},
@@ -102,6 +103,9 @@ static wm_status read_operation(wm_shape *shape) {
         {"conv2d-fprop", CONV2D, WM_FPROP},
         {"conv2d-dgrad", CONV2D, WM_DGRAD},
         {"conv2d-wgrad", CONV2D, WM_WGRAD},
+        {"moe", MOE, WM_OFFSETS},
+        {"moe-masked", MOE, WM_MASKED},
+        {"mqa-logits", MQA_LOGITS, WM_DENSE},
     };
     for (size_t i = 0; shape->name && i < WM_COUNT(OPERATIONS); i++)
         if (!strcmp(shape->name, OPERATIONS[i].name)) {
@@ -111,13 +115,14 @@ static wm_status read_operation(wm_shape *shape) {
         }
     return WM_INVALID("the operation is \"%s\": it must be fp8-gemm, fp8-contiguous, fp8-offsets, fp8-masked, gemm, "
                       "segment-gemm, contiguous-gemm, masked-gemm, k-grouped-gemm, grouped-gemm, hc-prenorm, "
-                      "conv2d-fprop, conv2d-dgrad or conv2d-wgrad",
+                      "conv2d-fprop, conv2d-dgrad or conv2d-wgrad; or in a list, moe, moe-masked or mqa-logits",
                       shape->name ? shape->name : "");
 }
 
 /* Refuses a flag that the operation would ignore. */
 static wm_status check_flags_apply(const wm_shape *shape) {
     const bool is_plain = shape->kind == GEMM || shape->kind == GROUPED_GEMM, is_conv = shape->kind == CONV2D;
+    const bool is_logits = shape->kind == MQA_LOGITS;
     const struct {
         const char *name;
         bool is_given, applies;
@@ -125,16 +130,17 @@ static wm_status check_flags_apply(const wm_shape *shape) {
         {shape->conv_flag, shape->conv_flag, is_conv},
         {"--m", shape->m_text, !is_conv},
         {"--n", shape->n >= 0, !is_conv},
-        {"--groups", shape->groups, !is_conv},
-        {"--expected-m", shape->expected_m, !is_conv},
+        {"--groups", shape->groups, !is_conv && !is_logits},
+        {"--expected-m", shape->expected_m, !is_conv && !is_logits},
+        {"--paged", shape->is_paged, is_logits},
         {"--order", shape->order >= 0, is_plain},
         {"--activation", shape->activation, is_plain || is_conv},
         {"--alpha", shape->has_alpha, is_plain || is_conv},
         {"--schedule", shape->schedule, shape->kind == GEMM},
-        {"--b-scale-rows", shape->b_scale_rows != SCALE_BLOCK, shape->kind == FP8_GEMM},
+        {"--b-scale-rows", shape->b_scale_rows != SCALE_BLOCK, shape->kind == FP8_GEMM || shape->kind == MOE},
         {"--index-type", shape->index_type, shape->layout != WM_DENSE && shape->kind != GROUPED_GEMM},
         {"--bias", shape->has_bias, shape->kind == GEMM || shape->kind == FP8_GEMM || is_conv},
-        {"--accumulate", shape->accumulates, shape->kind != PRENORM_GEMM},
+        {"--accumulate", shape->accumulates, shape->kind != PRENORM_GEMM && !wm_is_layer(shape)},
     };
     for (size_t i = 0; i < WM_COUNT(flags); i++)
         if (flags[i].is_given && !flags[i].applies)
@@ -143,10 +149,13 @@ static wm_status check_flags_apply(const wm_shape *shape) {
 }
 
 static void choose_defaults(wm_shape *shape) {
+    const bool has_fp8_b = shape->kind == FP8_GEMM || wm_is_layer(shape);
     if (!shape->a_type)
-        shape->a_type = shape->kind == FP8_GEMM ? WM_E4M3 : WM_BF16;
+        shape->a_type = has_fp8_b && shape->kind != MOE ? WM_E4M3 : WM_BF16;
     if (!shape->b_type)
-        shape->b_type = shape->kind == FP8_GEMM ? WM_E4M3 : shape->kind == PRENORM_GEMM ? TYPE_TF32 : shape->a_type;
+        shape->b_type = has_fp8_b ? WM_E4M3 : shape->kind == PRENORM_GEMM ? TYPE_TF32 : shape->a_type;
+    if (!shape->d_type && wm_is_layer(shape))
+        shape->d_type = shape->kind == MQA_LOGITS ? WM_FP32 : wm_is_fp8(shape->a_type) ? WM_BF16 : shape->a_type;
     if (!shape->d_type)
         shape->d_type = shape->b_type == WM_INT8     ? WM_INT32
                         : shape->b_type == TYPE_TF32 ? WM_FP32

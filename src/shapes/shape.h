@@ -4,7 +4,7 @@
 
 enum { MAX_SIZES_OF_M = 256 };
 
-typedef enum { FP8_GEMM, GEMM, GROUPED_GEMM, PRENORM_GEMM, CONV2D } wm_operation;
+typedef enum { FP8_GEMM, GEMM, GROUPED_GEMM, PRENORM_GEMM, CONV2D, MOE, MQA_LOGITS } wm_operation;
 
 /* What a convolution has beside its batch, which is M, and its filters, which are K. Pairs are down and across. */
 typedef struct {
@@ -24,7 +24,7 @@ typedef struct {
     int32_t index_type;
     int32_t order; /* bit 1 is set if a is column-major, and bit 0 if b [K, N] is */
     int32_t activation, schedule;
-    bool has_bias, has_alpha, accumulates;
+    bool has_bias, has_alpha, accumulates, is_paged;
     wm_conv_shape conv;
     const char *batch_text, *conv_flag; /* the last is any of a convolution's flags that was given */
     wm_options options;
@@ -39,3 +39,6 @@ wm_status wm_close_shape(const char *operation, wm_shape *shape);
 
 /* The flag that gives the sizes in `ms`. */
 static inline const char *wm_flag_of_m(const wm_shape *shape) { return shape->kind == CONV2D ? "--batch" : "--m"; }
+
+/* These are not one GEMM, so only a list of shapes may hold them. */
+static inline bool wm_is_layer(const wm_shape *shape) { return shape->kind == MOE || shape->kind == MQA_LOGITS; }

@@ -175,7 +175,7 @@ int main(void) {
     static const char *const OTHERS[] = {"sm_80", "sm_86", "sm_89", "sm_120", "sm_100a", "sm_100a"};
     for (size_t i = 0; i < WM_COUNT(OTHERS); i++) {
         CHECK(wm_device_preset(OTHERS[i], &device) == WM_OK, "%s", wm_last_error());
-        device.opts_in_to_tmem = i % 2;
+        device.opts_in_to_tmem = i % 2 == 1;
         check_random_problems(&device);
     }
     CHECK(tmem_plans > 5000, "only %d plans use tensor memory", tmem_plans);
