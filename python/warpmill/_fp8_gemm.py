@@ -8,7 +8,18 @@ from warpmill import _route
 from warpmill._attributes import require_tensor
 from warpmill._scales import aligned_operand, quantize
 from warpmill._settings import Settings, given_output, options_of
-from warpmill._types import CONTIGUOUS, DENSE, MASKED, NO_PDL, OFFSETS, SCALE_BLOCK, Operand, Options, Recipe
+from warpmill._types import (
+    CONTIGUOUS,
+    DENSE,
+    LARGEST_DIMENSION,
+    MASKED,
+    NO_PDL,
+    OFFSETS,
+    SCALE_BLOCK,
+    Operand,
+    Options,
+    Recipe,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -55,6 +66,8 @@ def quantized_if_large(a: Tensor, layout: int, expected_m: int | None, options: 
         return a  # The operator decides when it runs, so that one graph serves every M.
     if require_tensor(a, "a").dtype != torch.bfloat16 or a.dim() != (3 if layout == MASKED else 2) or any(options[2:]):
         return a  # The library refuses it, or the caller has chosen a kernel or asks about them.
+    if max(a.shape) > LARGEST_DIMENSION:
+        return a  # The library refuses it before any memory is asked for.
     rows = expected_m if layout == MASKED and expected_m else a.shape[-2]
     fits_tensor_cores = a.is_contiguous() and a.shape[-1] % 16 == 0 and a.data_ptr() % 16 == 0
     if a.is_cuda and rows <= _MOST_ROWS_TO_QUANTIZE_INSIDE and fits_tensor_cores:

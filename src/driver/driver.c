@@ -91,7 +91,9 @@ wm_status wm_driver_enter(int index, bool *switched) {
     *switched = false;
     WM_TRY(WM_CUDA_CALL(cuDeviceGet, &wanted, index));
     WM_TRY(WM_CUDA_CALL(cuCtxGetCurrent, &context));
-    if (context && wm_cuda.cuCtxGetDevice(&current) == CUDA_SUCCESS && current == wanted)
+    if (context)
+        WM_TRY(WM_CUDA_CALL(cuCtxGetDevice, &current));
+    if (current == wanted)
         return WM_OK;
     context = primary[index];
     if (!context) {

@@ -42,7 +42,7 @@ static void visit_shrink_tile(const wm_problem *problem, const wm_device *device
                 config.split = SPLITS[i];
                 const i32 step = config.split * config.depth * config.warps * config.rows / config.tile_m;
                 const bool is_smallest = config.split == 1 && config.depth == 32 && config.warps <= 8;
-                if (is_smallest || (step < 2 * wm_group_depth(problem) &&
+                if (is_smallest || (step / 2 < wm_group_depth(problem) &&
                                     (config.split == 1 || tiles * config.split * config.warps <= device->sms * 48)))
                     visit(context, &config);
             }
