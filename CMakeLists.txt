@@ -60,11 +60,13 @@ target_include_directories(warpmill_internals SYSTEM INTERFACE "${WARPMILL_CUDA_
 target_compile_definitions(warpmill_internals INTERFACE _GNU_SOURCE)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
-add_library(warpmill_objects OBJECT ${sources} kernel_files.c)
+add_library(warpmill_objects OBJECT ${sources})
+add_library(warpmill_kernel_text OBJECT kernel_files.c)
 target_link_libraries(warpmill_objects PRIVATE warpmill_internals)
+target_link_libraries(warpmill_kernel_text PRIVATE warpmill_internals)
 
-add_library(warpmill SHARED $<TARGET_OBJECTS:warpmill_objects>)
-add_library(warpmill_static STATIC $<TARGET_OBJECTS:warpmill_objects>)
+add_library(warpmill SHARED $<TARGET_OBJECTS:warpmill_objects> $<TARGET_OBJECTS:warpmill_kernel_text>)
+add_library(warpmill_static STATIC $<TARGET_OBJECTS:warpmill_objects> $<TARGET_OBJECTS:warpmill_kernel_text>)
 foreach(library warpmill warpmill_static)
   target_include_directories(${library} PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
                                                "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")

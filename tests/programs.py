@@ -9,16 +9,24 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = Path(os.environ.get("WARPMILL_BUILD", ROOT / "build"))
 
-# The digest is there because the kernel cache sees only the options. The path is from ROOT.
-_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(ROOT.glob("tests/emulation/*.h")))).hexdigest()
-EMULATION = f"-Itests/emulation --pre-include=tests/emulation/tcgen05.h -DEMULATION_{_DIGEST[:16]} -DWM_BOUNDED_WAITS"
+
+def included_first(header):
+    """NVRTC's options for a header, by its path from ROOT. The kernel cache sees only these, hence the digest."""
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted((ROOT / header).parent.glob("*.h"))))
+    return f"-I{Path(header).parent} --pre-include={header} -DHEADERS_{digest.hexdigest()[:16]} -DWM_BOUNDED_WAITS"
+
+
+# It makes each call on a stand-in driver, which checks the kernels that it is given.
+EVERY_CALL = BUILD / "tests/c/test_devices", "once"
+MOCK_COMPILER = {"WARPMILL_NVRTC": BUILD / "tests/c/mock/libcuda.so.1"}
+EMULATION = included_first("tests/emulation/tcgen05.h")
 
 
 def run(*command, status=0, **environment):
-    """Its output and error text. A variable set to None is removed."""
+    """Its output and error text. A variable set to None is removed, and a status of None allows any."""
     env = {name: str(value) for name, value in {**os.environ, **environment}.items() if value is not None}
     done = subprocess.run([*map(str, command)], env=env, capture_output=True, text=True, timeout=600, check=False)
-    assert done.returncode == status, done.stdout + done.stderr
+    assert status in (None, done.returncode), done.stdout + done.stderr
     return done.stdout + done.stderr
 
 

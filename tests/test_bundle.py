@@ -179,6 +179,7 @@ def test_python_adds_bundles_and_warns_of_damage(bundle):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("card_as_itself")
 def test_kernels_run_from_a_bundle(tmp_path):
     shapes = [
         PROBLEM,

@@ -5,7 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from programs import BUILD, cli, run
+from programs import BUILD, EVERY_CALL, cli, run
 
 COMPILE = "compile fp8-gemm --m 1 --n 64 --k 128 --arch sm_90a --plan skinny:8x64"
 
@@ -61,10 +61,22 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(two_entries, tmp_path, damage
 
 
 def test_processes_racing_on_a_cold_cache(tmp_path):
-    with ThreadPoolExecutor(6) as pool:
-        list(pool.map(compile_in, [tmp_path / "new" / "cache"] * 6))
-    assert len(list((tmp_path / "new" / "cache").iterdir())) == 1
-    assert "found in the cache" in compile_in(tmp_path / "new" / "cache")
+    folder = tmp_path / "new" / "cache"
+    with ThreadPoolExecutor(32) as pool:
+        reports = list(pool.map(lambda _: run(*EVERY_CALL, WARPMILL_CACHE_DIR=folder), range(32)))
+    kernels = int(reports[0].split()[0])
+    assert len(list(folder.iterdir())) == kernels
+    assert run(*EVERY_CALL, WARPMILL_CACHE_DIR=folder) == f"{kernels} kernels ran, and 0 were compiled\n"
+
+
+@pytest.mark.gpu
+def test_processes_racing_on_a_cold_cache_get_right_results(tmp_path):
+    def bench(_):
+        return cli("bench fp8-gemm --m 1 --n 64 --k 128 --device cuda", WARPMILL_CACHE_DIR=tmp_path / "new")
+
+    with ThreadPoolExecutor(32) as pool:
+        assert all("within their bounds" in report for report in pool.map(bench, range(32)))
+    assert len(list((tmp_path / "new").iterdir())) == 1
 
 
 def test_clear_removes_only_its_own_files(two_entries, tmp_path):

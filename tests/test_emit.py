@@ -38,6 +38,15 @@ CONVOLUTIONS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _for_hopper(request, monkeypatch):
+    """With no GPU to run them, the kernels need only compile, which is far quicker without optimising."""
+    if request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("hopper")
+    if not torch.cuda.is_available():
+        monkeypatch.setenv("NVCC_APPEND_FLAGS", "--Ofast-compile=min")
+
+
 def build(folder):
     """With the nvcc of NVIDIA's wheel if that is installed."""
     nvcc = [f"-DNVCC={path}" for top in nvidia.__path__ for path in Path(top).glob("cu13/bin/nvcc")]

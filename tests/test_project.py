@@ -1,4 +1,4 @@
-"""The shape of the project: includes point down, only the API is exported, and an installed copy can be used."""
+"""The shape of the project: includes point down, and an installed copy can be used."""
 
 import re
 import shutil
@@ -38,12 +38,6 @@ def test_includes_point_down():
         text = "".join(path.read_text() for path in (ROOT / name).iterdir())
         assert set(re.findall(r'^#include "(\w+)/', text, re.MULTILINE)) <= allowed | {name.split("/")[1]}, name
         assert ("<cuda.h>" in text) == (name == "src/driver"), name
-
-
-def test_exactly_the_headers_functions_are_exported():
-    declared = re.findall(r"^WM_API .*?(\w+)\(", (ROOT / "include/warpmill.h").read_text(), re.MULTILINE)
-    exported = re.findall(r" [A-Z] (\w+)", run("nm", "--dynamic", "--defined-only", BUILD / "libwarpmill.so"))
-    assert sorted(exported) == sorted(declared)
 
 
 def test_one_version():

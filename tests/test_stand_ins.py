@@ -1,11 +1,9 @@
 """Hopper in the place of other cards. This is a sample: docs/building.md says how to run the whole suite that way."""
 
-import os
 import re
 import sys
 
 import pytest
-import torch
 from programs import EMULATION, ROOT, cli, run
 
 ARCHITECTURES = ["sm_80", "sm_86", "sm_89", "sm_100a", "sm_120"]
@@ -14,13 +12,6 @@ ARCHITECTURES = ["sm_80", "sm_86", "sm_89", "sm_100a", "sm_120"]
 def families_that_passed(report):
     assert " 0 failed" in report
     return set(re.findall(r"^([a-z]+)\S* +\S+ +ok, ", report, re.MULTILINE))
-
-
-@pytest.fixture
-def hopper(monkeypatch):
-    if torch.cuda.get_device_capability() != (9, 0) or "WARPMILL_STAND_IN" in os.environ:
-        pytest.skip("needs Hopper as itself")
-    monkeypatch.chdir(ROOT)
 
 
 def test_selftest_with_no_gpu():

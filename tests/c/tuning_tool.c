@@ -1,5 +1,5 @@
-/* Reads a tuning file as the H100 preset would, with no GPU. Usage: tuning_tool FILE [M N K]
- * It prints the file as it would be saved, or the plan for a dense problem, or why the file is ignored. */
+/* Reads a tuning file as the H100 preset would, with no GPU. Usage: tuning_tool FILE [M N K | save]
+ * It prints the file as it would be saved, or the plan for a dense problem, or why the file is ignored; or saves it. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -31,7 +31,9 @@ int main(int count, char **words) {
     }
     wm_text text = {0};
     wm_write_tuning(&target.tuning, &target.device, &text);
-    const bool failed = count == 5 ? print_plan(&target, words + 2) != WM_OK : fputs(text.data, stdout) < 0;
+    const bool failed = count == 5   ? print_plan(&target, words + 2) != WM_OK
+                        : count == 3 ? wm_save_tuning(words[1], &target.device, &target.tuning) != WM_OK
+                                     : fputs(text.data, stdout) < 0;
     free(text.data);
     free(target.tuning.entries);
     return failed;

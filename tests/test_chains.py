@@ -1,48 +1,13 @@
-"""How calls behave among other GPU work: graphs, streams, threads, dependent launches and very large tensors."""
-
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+"""Chains of calls that depend on each other, and calls beside a kernel that holds most of the GPU."""
 
 import gemm_oracle
 import pytest
 import torch
-from oracle import BF16, E4M3, Case, Problem, bits, same_bits
+from oracle import BF16, same_bits
 
 import warpmill
 
 pytestmark = pytest.mark.gpu
-
-FIRST_CALL_IS_CAPTURED = """
-import torch, warpmill
-from oracle import Case, Problem
-problem = Problem(Case("counts", (16, 0, 70), 136, 256), "cuda", exact=True)
-counts, (band, out) = problem.arguments["counts"], problem.new_output()
-real_counts, graph = counts.clone(), torch.cuda.CUDAGraph()
-counts.zero_()
-with torch.cuda.graph(graph):
-    warpmill.fp8_gemm(problem.a, problem.b, out=out, counts=counts)
-counts.copy_(real_counts)
-graph.replay()
-problem.check(band, out)
-"""
-
-
-def test_first_call_of_a_process_can_be_captured_and_replays_with_new_counts():
-    script = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n{FIRST_CALL_IS_CAPTURED}"
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
-
-
-def test_threads_with_their_own_streams():
-    def work(seed):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            problem = Problem(Case("dense", (40,), 264, 512), "cuda", exact=True, seed=seed)
-            torch.cuda._sleep(10_000_000)  # so that a call on another stream would run too early
-            return len(problem.run())
-
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(work, range(8))) == [40] * 8
 
 
 @pytest.mark.parametrize("constant_weights", [False, True])
@@ -70,42 +35,6 @@ def test_a_chain_of_dependent_launches(m, constant_weights):
     for _ in range(20):
         graph.replay()
         assert same_bits(result, expected)
-
-
-@pytest.mark.parametrize(
-    "case",
-    [Case("dense", (16,), 2112, 2048), Case("dense", (1100,), 2112, 1024), Case("ids", (300, 5, 0, 130), 1024, 512)],
-    ids=lambda case: f"{case.layout}{case.rows[0]}",
-)
-def test_bits_repeat_while_another_stream_takes_sms(case):
-    problem = Problem(case, "cuda", exact=False)
-    expected, valid = problem.run(), (problem.row_groups >= 0).nonzero()[:, 0]
-    noise, other = torch.randn(2048, 2048, device="cuda", dtype=BF16), torch.cuda.Stream()
-    other.wait_stream(torch.cuda.current_stream())
-    differences = torch.zeros((), dtype=torch.long, device="cuda")
-    for _ in range(300):
-        with torch.cuda.stream(other):
-            torch.mm(noise, noise)
-        differences += (
-            bits(warpmill.fp8_gemm(problem.a, problem.b, **problem.arguments)[valid]) != bits(expected)
-        ).sum()
-    torch.cuda.synchronize()
-    assert differences.item() == 0
-
-
-@pytest.mark.parametrize("plan", [None, "general"])
-def test_offsets_past_2_to_the_32(plan):
-    """Groups lie so far apart that the last is more than 2^32 elements from the first, in a, b and d."""
-    problem = Problem(Case("counts", (70, 9, 130), 136, 256), "cuda", exact=True)
-
-    def far_apart(tensor, dtype):
-        store = torch.empty(2**32 + 2**20, dtype=dtype, device="cuda")
-        return store.as_strided(tensor.shape, (2**31 + 2**10, tensor.shape[-1], 1))
-
-    a, b = (far_apart(data, E4M3).copy_(data) for data, _ in (problem.a, problem.b))
-    out, valid = far_apart(problem.reference, BF16), problem.row_groups >= 0
-    warpmill.fp8_gemm((a, problem.a[1]), (b, problem.b[1]), out=out, plan=plan, **problem.arguments)
-    assert torch.equal(out.contiguous()[valid], problem.reference.to(BF16)[valid])
 
 
 @pytest.mark.parametrize("schedule", ["data_parallel", "split_k", "stream_k"])

@@ -1,0 +1,584 @@
+/* Warpmill: tensor-core matrix kernels for mixture-of-experts models. This header is the whole public API.
+ *
+ * Rules for every call:
+ *  - It is thread-safe. It never prints, exits or aborts: it returns a status, and wm_last_error() explains a failure.
+ *  - A refused call has written nothing.
+ *  - All tensors of a call are on one device. With CPU tensors the work is done on return and `stream` is ignored.
+ *    With CUDA tensors one kernel is queued on `stream` (a CUstream or cudaStream_t), or more if the call uses a
+ *    workspace. The call does not synchronise or allocate device memory, and can be captured in a CUDA graph.
+ *  - A workspace is device memory on 16 bytes. It need not be cleared, and holds nothing from one call to the next.
+ *    Calls on one stream may share it. The CPU needs none.
+ *  - Outputs may not overlap themselves or any other tensor, unless the call says otherwise.
+ *  - The same call on the same kind of device, with the same tuning file, gives the same bits. Where there is no
+ *    compiler, the bundles must be the same too.
+ *
+ * Structs that start with struct_size grow at their end, and zero in a new field keeps the earlier behaviour.
+ * Start them with WM_INIT:  wm_options options = WM_INIT(wm_options);
+ */
+#ifndef WARPMILL_H
+#define WARPMILL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define WM_VERSION_MAJOR 0
+#define WM_VERSION_MINOR 1
+#define WM_VERSION_PATCH 0
+
+#ifndef WM_API
+#define WM_API __attribute__((visibility("default")))
+#endif
+#define WM_INIT(type) {.struct_size = sizeof(type)}
+
+/* ---- Status ---- */
+
+typedef int32_t wm_status;
+enum {
+    WM_OK = 0,
+    WM_INVALID_ARGUMENT = 1, /* the call is wrong */
+    WM_UNSUPPORTED = 2,      /* the call makes sense, but this version or this device cannot run it */
+    WM_NO_DEVICE = 3,        /* no CUDA driver, or no such device */
+    WM_OUT_OF_MEMORY = 4,    /* host memory */
+    WM_COMPILE_FAILED = 5,   /* the kernel is in no bundle, and NVRTC is missing or refused it */
+    WM_DRIVER_ERROR = 6,
+    WM_IO_ERROR = 7,
+    WM_CANCELLED = 8, /* by the caller's progress function */
+};
+
+/* Why this thread's last failed call failed. Valid until the thread's next call. */
+WM_API const char *wm_last_error(void);
+
+/* Takes the oldest report of a fault that some call of this process worked round, such as a damaged file in a bundle.
+ * Returns 0 if there is none, which costs one load from memory. The first 16 are kept until they are taken. */
+WM_API int32_t wm_take_warning(char *text, size_t capacity);
+
+/* The library's version: major * 10000 + minor * 100 + patch. */
+WM_API uint32_t wm_version(void);
+
+/* ---- Tensors ---- */
+
+enum {
+    WM_NONE = 0, /* an optional tensor that is left out */
+    WM_E4M3 = 1, /* OCP FP8: no infinities, largest value 448 */
+    WM_E5M2 = 2,
+    WM_BF16 = 3,
+    WM_FP16 = 4,
+    WM_FP32 = 5,
+    WM_INT32 = 6,
+    WM_INT64 = 7,
+    WM_FP64 = 8,
+    WM_INT8 = 9,
+};
+
+enum { WM_CPU = 0, WM_CUDA = 1 };
+enum { WM_MAX_RANK = 4 };
+
+/* A view of the caller's memory. This struct never changes.
+ * `data` is aligned to one element and may be NULL only if the view is empty. Strides count elements and are not
+ * negative. An input may have strides of zero. No dimension may pass 2^31 - 2^16. */
+typedef struct {
+    void *data;
+    int32_t type;         /* WM_E4M3, ... */
+    int32_t device;       /* WM_CPU or WM_CUDA */
+    int32_t device_index; /* the CUDA ordinal */
+    int32_t rank;
+    int64_t shape[WM_MAX_RANK];
+    int64_t strides[WM_MAX_RANK];
+} wm_tensor;
+
+/* ---- Options ---- */
+
+enum {
+    /* Launch without programmatic dependent launch. With it, a kernel sets itself up while its predecessor in the
+     * stream ends, and waits for that one before it reads or writes any tensor. */
+    WM_NO_PDL = 1 << 0,
+    /* The caller's word that no work still queued on the stream writes `b`, so it may be loaded before that wait. */
+    WM_CONSTANT_WEIGHTS = 1 << 1,
+    /* A row's bits do not depend on M, its position, the other rows, the layout or the SM budget. */
+    WM_BATCH_INVARIANT = 1 << 2,
+    /* The caller's word that FP32 block scales are powers of two, which SM100's own kernels need. Those turn any other
+     * scale into NaN, and report it as WM_BAD_SCALE. They take a scale of zero as 2^-127. */
+    WM_SCALES_ARE_POWERS_OF_TWO = 1 << 3,
+};
+
+/* Wherever options are taken, NULL means all zero. */
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags;
+    int64_t sm_budget; /* the most SMs (threads, on the CPU) to use; 0 for all */
+    const char *plan;  /* NULL, or the name of a GPU plan to run in place of the planner's choice */
+} wm_options;
+
+/* ---- Layouts ---- */
+
+/* Which weights each row of `a` meets. G is the number of groups (experts). b is shown as wm_fp8_gemm takes it, which
+ * has the first four layouts. wm_gemm has them all, and takes b with its last two dimensions swapped. */
+enum {
+    /* a [M, K], b [N, K], d [M, N]. No index. */
+    WM_DENSE = 0,
+    /* a [M, K], b [G, N, K], d [M, N]. index [M] holds each row's group, or -1 for padding.
+     * Any order of ids is right. Full speed needs each run of one id to start on a multiple of 128 rows. */
+    WM_CONTIGUOUS = 1,
+    /* a [M, K], b [G, N, K], d [M, N]. index [G + 1] ascends: group g owns rows index[g] to index[g + 1] - 1. */
+    WM_OFFSETS = 2,
+    /* a [G, M, K], b [G, N, K], d [G, M, N]. index [G]: the first index[g] rows of group g are valid. */
+    WM_MASKED = 3,
+    /* As WM_OFFSETS, but index [G] holds each group's rows, and the groups follow each other from row 0. */
+    WM_LENGTHS = 4,
+    /* a [M, K], b [N, K], d [G, M, N]. index [G + 1] ascends: d[g] sums over k from index[g] to index[g + 1] - 1.
+     * This is the gradient of each expert's weights. A group with no k has a sum of exactly zero. */
+    WM_K_OFFSETS = 5,
+    /* The same, but index [G] holds each group's share of K. */
+    WM_K_LENGTHS = 6,
+    /* The same again, but the memory of a and of b holds one matrix after another: [M, index[g]] and [N, index[g]],
+     * each row-major with no gaps. Describe them as one such matrix with all of K. */
+    WM_K_PACKED = 7,
+};
+
+/* Bits that a call ORs into its status word. The rows or groups concerned are skipped. */
+enum {
+    WM_BAD_ID = 1 << 0,      /* an id or weight index below -1, or G or more */
+    WM_BAD_OFFSET = 1 << 1,  /* an offset outside 0..M (or K), below the one before it, or within a block of scales */
+    WM_BAD_COUNT = 1 << 2,   /* the same of a count or length. Later groups follow a negative length as they would 0. */
+    WM_BAD_SCALE = 1 << 3,   /* a scale that UE8M0 cannot hold */
+    WM_BAD_PROBLEM = 1 << 4, /* an entry of a table that breaks a rule of wm_gemm_problem */
+};
+
+/* ---- FP8 block-scaled GEMM ---- */
+
+/* d[m, n] = c[m, n] + bias[n] + sum over blocks j of 128 along K of
+ *               a_scale[m, j] * b_scale[n / b_scale_rows, j] * (sum over k in block j of a[m, k] * b[n, k])
+ *
+ * Blocks are added in FP32, and the result is rounded once to d's type. Any M, N and K work, zero included.
+ * Only the valid rows of d are written. Other rows of a and a_scale may hold anything.
+ *
+ * Scales are WM_FP32 with a last dimension of ceil(K / 128), or WM_INT32 with one of ceil(K / 512): packed UE8M0,
+ * four exponents to a word, lowest byte first, each byte e standing for 2^(e - 127) and 255 for NaN.
+ *
+ * Any strides are right. Full speed needs a and b to have stride 1 along K, and addresses and other strides that
+ * are positive multiples of 16 bytes. */
+typedef struct {
+    uint32_t struct_size;
+    int32_t layout; /* WM_DENSE, ... */
+    /* WM_E4M3 or WM_E5M2. Or WM_BF16 with no a_scale: the kernel quantises it as wm_quantize would, to E4M3 in blocks
+     * of 1 x 128. That saves a launch when there are few rows; above about 16 a group, quantising first is faster. */
+    wm_tensor a;
+    wm_tensor a_scale; /* a's shape but for the last dimension */
+    wm_tensor b;       /* WM_E4M3 or WM_E5M2 */
+    wm_tensor b_scale; /* [(G,) ceil(N / b_scale_rows), ...] */
+    wm_tensor d;       /* WM_BF16, WM_FP16 or WM_FP32 */
+    wm_tensor c;       /* optional; d's shape, any of d's types; may be the same view as d */
+    wm_tensor bias;    /* optional; [(G,) N], any of d's types */
+    wm_tensor index;   /* WM_INT32 or WM_INT64; see the layouts */
+    /* Optional; one WM_INT32, which the caller has cleared. Without it, a bad value in `index` is refused on the
+     * CPU, and skipped unreported on a GPU. */
+    wm_tensor status;
+    int64_t b_scale_rows; /* rows of b that share a scale: 128 or 1; 0 takes it from b_scale's shape */
+    int64_t expected_m;   /* typical valid rows of a group; affects speed only; 0 if unknown */
+    /* For WM_OFFSETS. If it is not 0, index [G] has only the groups' ends. The first starts at 0, and each other one at
+     * the next multiple of this. It may be up to 65536. */
+    int64_t start_alignment;
+} wm_fp8_gemm_args;
+
+WM_API wm_status wm_fp8_gemm(const wm_fp8_gemm_args *args, const wm_options *options, void *stream);
+
+/* ---- GEMM in every other type ---- */
+
+/* Each keeps a NaN. GELU is the exact one, by erf. */
+enum {
+    WM_IDENTITY = 0,
+    WM_RELU = 1,
+    WM_LEAKY_RELU = 2,
+    WM_GELU = 3,
+    WM_SILU = 4,
+    WM_SIGMOID = 5,
+    WM_TANH = 6,
+    WM_HARDSWISH = 7,
+};
+
+/* How a dense problem is shared among the SMs. Each gives repeatable bits, and no block waits for another to start. */
+enum {
+    WM_ANY_SCHEDULE = 0,  /* the planner's choice */
+    WM_DATA_PARALLEL = 1, /* each tile of d has one block */
+    WM_SPLIT_K = 2,       /* tiles are cut into equal parts of K, as far as there are idle SMs to take them */
+    WM_STREAM_K = 3,      /* the last wave's work is divided evenly among all the SMs, whatever tiles that cuts */
+};
+
+enum {
+    /* Round FP32 operands to the nearest TF32, so that tensor cores can multiply them. Without it they are exact. */
+    WM_TF32 = 1 << 0,
+    /* For a table of problems, say how most of them lie. These affect speed only. */
+    WM_A_IS_COLUMN_MAJOR = 1 << 1,
+    WM_B_IS_COLUMN_MAJOR = 1 << 2,
+};
+
+/* d = activation(alpha * (a @ b) + bias + beta * c)
+ *
+ *   a and b                        sums    d, c and bias
+ *   BF16, FP16 or FP32, the same   FP32    BF16, FP16 or FP32, in any mix
+ *   E4M3 or E5M2, in any mix       FP32    likewise
+ *   FP64                           FP64    FP64
+ *   INT8                           exact   INT32; the result is rounded to nearest even, and saturates
+ *
+ * Any M, N and K work, zero included, and so do any strides. Full speed needs each matrix to have one stride of 1, and
+ * its address and other strides in multiples of 16 bytes; for FP8 and TF32 that stride must be along K.
+ * Only the valid rows of d are written, and other rows of a may hold anything.
+ *
+ * With WM_DENSE, a or b may start with a batch dimension G, and d then does. An input that lacks it, or has 1 there,
+ * serves the whole batch. */
+typedef struct {
+    uint32_t struct_size;
+    int32_t layout; /* WM_DENSE, ... */
+    wm_tensor a;    /* [(G,) M, K] */
+    wm_tensor b;    /* [(G,) K, N] */
+    wm_tensor d;    /* [(G,) M, N] */
+    wm_tensor c;    /* optional; broadcasts to d's shape; may be the same view as d; not read if beta is 0 */
+    wm_tensor bias; /* optional; [(G,) N] */
+    /* Optional, for FP8; WM_FP32, both or neither. Either one value each, or block scales as in wm_fp8_gemm:
+     * a_scale [(G,) M, ceil(K / 128)] and b_scale [(G,) ceil(K / 128), N or ceil(N / 128)]. With block scales, groups
+     * of K must start on multiples of 128, and end on one or with K. */
+    wm_tensor a_scale, b_scale;
+    wm_tensor index; /* WM_INT32 or WM_INT64; see the layouts */
+    /* Optional, for WM_OFFSETS and WM_LENGTHS; WM_INT32 or WM_INT64. Which matrix of b, and row of bias, each segment
+     * takes, or -1 to skip it. There may then be any number of segments. */
+    wm_tensor weight_index;
+    wm_tensor status;           /* optional, as in wm_fp8_gemm_args */
+    const double *alpha, *beta; /* in host memory; NULL stands for 1 and for 0 */
+    double slope;               /* of WM_LEAKY_RELU, below zero */
+    int32_t activation;         /* WM_IDENTITY, ... */
+    int32_t schedule;           /* WM_ANY_SCHEDULE, ...; the CPU ignores it */
+    int64_t expected_m;         /* as in wm_fp8_gemm_args */
+    /* Optional, for WM_DENSE. With 0 bytes, the planner keeps to plans that need none. Else it must be large enough. */
+    void *workspace;
+    int64_t workspace_bytes;
+    uint64_t flags;          /* WM_TF32 */
+    int64_t start_alignment; /* as in wm_fp8_gemm_args, for WM_OFFSETS and WM_K_OFFSETS */
+} wm_gemm_args;
+
+WM_API wm_status wm_gemm(const wm_gemm_args *args, const wm_options *options, void *stream);
+
+/* The workspace that the call uses if it is given one. That is often 0, and never above 64 MiB on an H100. It looks at
+ * the arguments as wm_gemm_plans does, and compiles nothing. */
+WM_API wm_status wm_gemm_workspace(const wm_gemm_args *args, const wm_options *options, int64_t *bytes);
+
+/* ---- Grouped GEMM: problems of any sizes in one launch ---- */
+
+/* Sizes are from 0 to 2^31 - 2^16, and m * n is at most 2^36. Strides count elements and are not negative. Each matrix
+ * that is not empty has an address aligned to one element; c is ignored if beta is 0. */
+typedef struct {
+    int64_t m, n, k;
+    struct {
+        void *data;
+        int64_t row_stride, col_stride;
+    } a, b, c, d; /* [m, k], [k, n], [m, n] and [m, n] */
+} wm_gemm_problem;
+
+/* wm_gemm's formula and types, with no bias or scales, for each problem. They are given as a table or as lists. */
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags; /* WM_TF32, WM_A_IS_COLUMN_MAJOR, WM_B_IS_COLUMN_MAJOR */
+    /* A wm_gemm_problem in each row of a WM_INT64 [G, 15], on the matrices' device. The kernel reads it, so an earlier
+     * kernel may write it. Overlap, and the extent of the memory, are not checked. */
+    wm_tensor table;
+    int32_t a_type, b_type, c_type, d_type;
+    int64_t expected_m, expected_n, expected_k; /* typical sizes; they affect speed only; 0 if unknown */
+    /* Or, with the table left out, host arrays of `count` matrices each, which are fully checked; c may be NULL. On a
+     * GPU the table is made in the workspace, which needs count * sizeof(wm_gemm_problem) bytes. */
+    int64_t count;
+    const wm_tensor *a, *b, *c, *d;
+    void *workspace;
+    int64_t workspace_bytes;
+    wm_tensor status;           /* optional, as in wm_fp8_gemm_args */
+    const double *alpha, *beta; /* these four as in wm_gemm_args */
+    double slope;
+    int64_t activation;
+} wm_grouped_gemm_args;
+
+WM_API wm_status wm_grouped_gemm(const wm_grouped_gemm_args *args, const wm_options *options, void *stream);
+
+/* ---- Padded segments ---- */
+
+/* Rounds each segment's rows up to a multiple, and gives where the segments and their rows then lie, from row 0. */
+typedef struct {
+    uint32_t struct_size;
+    int32_t multiple;         /* from 1 to 65536; M + G * (multiple - 1) may not pass the largest dimension */
+    wm_tensor offsets;        /* [G + 1], WM_INT32 or WM_INT64, as for WM_OFFSETS */
+    wm_tensor padded_offsets; /* [G + 1], either type; a bad segment counts as empty */
+    wm_tensor row_map;        /* optional; [M], either type; -1 for a row in no segment */
+    wm_tensor status;         /* optional, as in wm_fp8_gemm_args */
+} wm_pad_offsets_args;
+
+WM_API wm_status wm_pad_offsets(const wm_pad_offsets_args *args, const wm_options *options, void *stream);
+
+/* ---- The prenorm GEMM of hyper-connections ---- */
+
+/* d[m, n] = sum over k of a[m, k] * tf32(b[n, k]), and squares[m] = sum over k of a[m, k]^2, in one pass over a.
+ * tf32 rounds to nearest even. Any M and K work, any N from 1, and any strides.
+ *
+ * If d and squares start with a dimension S, K is cut into S shares, in blocks of 64 with the larger shares first. Each
+ * gets its own sums, for the caller to add. Either way the kernel divides K further where that is faster. */
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags;    /* zero */
+    wm_tensor a;       /* [M, K], WM_BF16 */
+    wm_tensor b;       /* [N, K], WM_FP32 */
+    wm_tensor d;       /* [(S,) M, N], WM_FP32 */
+    wm_tensor squares; /* [(S,) M], WM_FP32 */
+} wm_prenorm_gemm_args;
+
+WM_API wm_status wm_prenorm_gemm(const wm_prenorm_gemm_args *args, const wm_options *options, void *stream);
+
+/* ---- A mixture-of-experts layer ---- */
+
+/* out[t] = factor * sum over j, in order and in FP32, of topk_weights[t, j] * y, where for e = topk_ids[t, j]
+ *
+ *     g, u = the two halves of w1[e] @ x[t]
+ *     h    = g * sigmoid(alpha * g) * (u + beta), once g is capped at `limit` and u is clamped to it on both sides
+ *     y    = w2[e] @ h
+ *
+ * g, u and y are rounded to BF16, or to FP16 if x is. With FP8 weights, x and h are quantised as by wm_quantize, to
+ * E4M3 in blocks of 1 x 128. With others, both are rounded to the weights' type. An id of -1 or E is skipped, and so is
+ * an expert that expert_map sends to -1; a token with no expert gets zeros. It takes four or five kernels.
+ *
+ * With `counts` in place of the routing, x and out are [G, M, H], and the first counts[g] rows of out[g] get expert
+ * g's y, in out's type and with no factor. Its other rows are not written.
+ *
+ * Any sizes and strides work, with up to 4096 experts in w1. No tensor of T * top_k rows, or M, may pass 2^37 values.
+ */
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags;         /* WM_POWER_OF_TWO_SCALES, for x and h */
+    wm_tensor x, x_scale;   /* [T, H] of BF16, FP16 or FP32; or with FP8 weights, FP8 with scales as in wm_fp8_gemm */
+    wm_tensor w1, w1_scale; /* [G, 2 * I, H], the gates' rows first; BF16, FP16, or FP8 with scales */
+    wm_tensor w2, w2_scale; /* [G, H, I], of the same type */
+    wm_tensor topk_ids;     /* [T, top_k], WM_INT32 or WM_INT64 */
+    wm_tensor topk_weights; /* [T, top_k], BF16, FP16 or FP32 */
+    wm_tensor expert_map;   /* optional; [E], either index type: each expert's place in w1. Without it E is G. */
+    wm_tensor counts;       /* optional; [G], either index type */
+    wm_tensor out;          /* x's shape, BF16, FP16 or FP32. It may be the same view as x. */
+    wm_tensor status;       /* optional, as in wm_fp8_gemm_args */
+    const double *alpha, *factor; /* in host memory; NULL stands for 1 */
+    double beta, limit;           /* a limit of 0 stands for none */
+    int64_t expected_m;           /* as in wm_fp8_gemm_args */
+    void *workspace;              /* required on a GPU */
+    int64_t workspace_bytes;
+} wm_moe_args;
+
+/* A plan in `options` is "FIRST;SECOND", for the two GEMMs. Either may be empty. */
+WM_API wm_status wm_moe(const wm_moe_args *args, const wm_options *options, void *stream);
+
+/* It depends on the types and sizes alone. With FP8 weights it is about T * top_k * (H + I + 2 * max(H, 2 * I)). */
+WM_API wm_status wm_moe_workspace(const wm_moe_args *args, const wm_options *options, int64_t *bytes);
+
+/* ---- The logits of multi-query attention ---- */
+
+enum {
+    WM_FILL_LOGITS = 1 << 0,     /* what lies outside a query's range gets minus infinity; else it is not written */
+    WM_COMPRESS_LOGITS = 1 << 1, /* column 0 is the first key of each query's range */
+};
+
+/* logits[m, n] = key_scale[n] * sum over h of weights[m, h] * relu(q[m, h] . keys[n]), for starts[m] <= n < ends[m]
+ *
+ * This is the indexer of DeepSeek-V3.2. A range is clamped to the keys that exist. One that passes the columns of
+ * logits, or the pages of its sequence, is cut short and reported as WM_BAD_COUNT.
+ *
+ * With `pages` [B, P], the queries belong to B sequences in equal shares. keys is then [pages, S, D], key_scale is
+ * [pages, S], and key n of sequence b is keys[pages[b, n / S], n % S]. A page that does not exist gives NaN, and is
+ * reported as WM_BAD_ID.
+ *
+ * A GPU needs up to 128 heads; D up to 128; D and S in multiples of 16; stride 1 along D and along the columns of
+ * logits; and the addresses and other strides of q and keys in multiples of 16 bytes. */
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags;
+    wm_tensor q;         /* [M, heads, D], WM_E4M3 */
+    wm_tensor keys;      /* [N, D], WM_E4M3 */
+    wm_tensor key_scale; /* [N], WM_FP32 */
+    wm_tensor weights;   /* [M, heads], BF16, FP16 or FP32 */
+    wm_tensor starts;    /* optional; [M], WM_INT32 or WM_INT64; not with pages */
+    wm_tensor ends;      /* [M], likewise */
+    wm_tensor pages;     /* optional; likewise */
+    wm_tensor logits;    /* [M, any number of columns], BF16, FP16 or FP32 */
+    wm_tensor status;    /* optional, as in wm_fp8_gemm_args */
+} wm_mqa_logits_args;
+
+WM_API wm_status wm_mqa_logits(const wm_mqa_logits_args *args, const wm_options *options, void *stream);
+
+/* ---- Convolution ---- */
+
+enum {
+    WM_FPROP = 1, /* y from x and w */
+    WM_DGRAD = 2, /* the gradient of x, from w and the gradient of y */
+    WM_WGRAD = 3, /* the gradient of w, from x and the gradient of y */
+};
+
+/* How the sums are cut into slices. Each gives repeatable bits. */
+enum {
+    WM_SERIAL = 1,   /* one kernel adds them in order, with no workspace. It has up to 8 on Hopper, and elsewhere 1. */
+    WM_PARALLEL = 2, /* they go to the workspace, and a second kernel adds them */
+};
+
+/* y[n, k, p, q] = sum over c, r and s of w[k, c, r, s] * x[n, c, p * stride[0] - padding[0] + r * dilation[0],
+ *                                                                q * stride[1] - padding[1] + s * dilation[1]]
+ *
+ * with zeros outside x. The pass names the tensor that is written: activation(alpha * sum + bias + beta * c), in the
+ * types of wm_gemm other than FP8. Any strides are right. Full speed needs stride 1 along the channels, their number
+ * and all addresses and other strides in multiples of 16 bytes; or x to have at most 8 channels, in any strides.
+ *
+ * No stride, dilation or padded height or width may pass 2^29. The pixels of all images count as one dimension, and
+ * so do R * S * C and R * S * K. */
+typedef struct {
+    uint32_t struct_size;
+    int32_t pass;   /* WM_FPROP, ... */
+    wm_tensor x;    /* [N, C, H, W] */
+    wm_tensor w;    /* [K, C, R, S] */
+    wm_tensor y;    /* [N, K, P, Q], with P = (H + 2 * padding[0] - (R - 1) * dilation[0] - 1) / stride[0] + 1 */
+    wm_tensor c;    /* optional; broadcasts to the result's shape; may be the same view; not read if beta is 0 */
+    wm_tensor bias; /* optional; along the result's second dimension */
+    int64_t stride[2], padding[2], dilation[2];
+    const double *alpha, *beta; /* these four as in wm_gemm_args */
+    double slope;
+    int32_t activation;
+    int32_t split_k_mode;   /* WM_SERIAL, WM_PARALLEL, or 0 for the planner's choice; the CPU ignores it */
+    int64_t split_k_slices; /* the most slices, or 0 for the planner's choice */
+    void *workspace;        /* optional, as in wm_gemm_args. wgrad is often many times slower without one. */
+    int64_t workspace_bytes;
+    uint64_t flags; /* WM_TF32 */
+} wm_conv2d_args;
+
+WM_API wm_status wm_conv2d(const wm_conv2d_args *args, const wm_options *options, void *stream);
+
+/* As wm_gemm_workspace. With a number of parallel slices, it is about that many FP32 results. */
+WM_API wm_status wm_conv2d_workspace(const wm_conv2d_args *args, const wm_options *options, int64_t *bytes);
+
+/* ---- Quantisers and scale layouts ---- */
+
+enum { WM_POWER_OF_TWO_SCALES = 1 << 0 };
+
+/* For each block of x: scale = max(largest magnitude, 1e-4) / (largest value of data's type), rounded up to a power
+ * of two if asked, and data = x * (1 / scale), rounded to nearest even. A NaN stays NaN and is left out of the scale.
+ * An infinity makes its block's scale infinite. */
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags;
+    wm_tensor x;     /* [(G,) R, C], WM_BF16, WM_FP16 or WM_FP32; or FP8, with x_scale */
+    wm_tensor data;  /* x's shape, WM_E4M3 or WM_E5M2 */
+    wm_tensor scale; /* [(G,) ceil(R / block_rows), ceil(C / block_cols)], WM_FP32 */
+    /* Any positive sizes. 1 x 128, 128 x 128 and 128 x 1 (per channel) have kernels that read x once. */
+    int64_t block_rows, block_cols;
+    /* To requantise FP8, as for WM_POWER_OF_TWO_SCALES: x's own scales, in scale's shape, WM_FP32. */
+    wm_tensor x_scale;
+} wm_quantize_args;
+
+WM_API wm_status wm_quantize(const wm_quantize_args *args, const wm_options *options, void *stream);
+
+/* Copies scales to other strides and, where the two types differ, packs or unpacks UE8M0. Packing never rounds:
+ * anything but a power of two or zero (which becomes byte 0) is stored as NaN and reported as WM_BAD_SCALE. */
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags;   /* zero */
+    wm_tensor from;   /* [(G,) R, B] of WM_FP32, or [(G,) R, ceil(B / 4)] of WM_INT32 */
+    wm_tensor to;     /* likewise; spare bytes of the last word are zeroed */
+    wm_tensor status; /* optional, as in wm_fp8_gemm_args: without it the CPU refuses a bad scale */
+} wm_convert_scales_args;
+
+WM_API wm_status wm_convert_scales(const wm_convert_scales_args *args, const wm_options *options, void *stream);
+
+/* ---- Plans and kernels ----
+ *
+ * These take the arguments of the call they are about, but only look at the alignment of its addresses, which may be
+ * NULL. `arch` is "sm_90a", "sm_80" and so on, and then no GPU is needed; or NULL for the tensors' CUDA device. */
+
+typedef struct {
+    uint32_t struct_size;
+    int32_t blocks, threads, cluster_blocks, shared_bytes;
+    int32_t tuned; /* 1 if the tuning file chose it */
+    double estimated_us;
+    char name[160];   /* for wm_options.plan */
+    char reason[160]; /* what bounds its time, or why no faster kernel family can run the problem */
+    int64_t workspace_bytes;
+} wm_plan_info;
+
+/* Lists the plans that can run the call: the one that would run, then the others, fastest estimate first.
+ * Sets *count to their number and fills up to `capacity` of them. plans[0].struct_size gives the array's stride. */
+WM_API wm_status wm_fp8_gemm_plans(const wm_fp8_gemm_args *args, const wm_options *options, const char *arch,
+                                   wm_plan_info *plans, size_t capacity, size_t *count);
+WM_API wm_status wm_gemm_plans(const wm_gemm_args *args, const wm_options *options, const char *arch,
+                               wm_plan_info *plans, size_t capacity, size_t *count);
+WM_API wm_status wm_grouped_gemm_plans(const wm_grouped_gemm_args *args, const wm_options *options, const char *arch,
+                                       wm_plan_info *plans, size_t capacity, size_t *count);
+WM_API wm_status wm_prenorm_gemm_plans(const wm_prenorm_gemm_args *args, const wm_options *options, const char *arch,
+                                       wm_plan_info *plans, size_t capacity, size_t *count);
+WM_API wm_status wm_conv2d_plans(const wm_conv2d_args *args, const wm_options *options, const char *arch,
+                                 wm_plan_info *plans, size_t capacity, size_t *count);
+/* Lists the first GEMM's as "NAME;", and then the second's as ";NAME". */
+WM_API wm_status wm_moe_plans(const wm_moe_args *args, const wm_options *options, const char *arch, wm_plan_info *plans,
+                              size_t capacity, size_t *count);
+
+typedef struct {
+    uint32_t struct_size;
+    int32_t was_cached;
+    int64_t cubin_bytes;
+    char key[72];   /* names the kernel in the cache, or in the bundle */
+    char log[2048]; /* the compiler's report: registers, spills and warnings; empty for a bundled kernel */
+    int64_t was_bundled;
+} wm_kernel_info;
+
+/* Puts the call's kernels in the disk cache, unless a bundle has them. `info` describes the main one, and may be NULL.
+ */
+WM_API wm_status wm_fp8_gemm_compile(const wm_fp8_gemm_args *args, const wm_options *options, const char *arch,
+                                     wm_kernel_info *info);
+WM_API wm_status wm_gemm_compile(const wm_gemm_args *args, const wm_options *options, const char *arch,
+                                 wm_kernel_info *info);
+WM_API wm_status wm_grouped_gemm_compile(const wm_grouped_gemm_args *args, const wm_options *options, const char *arch,
+                                         wm_kernel_info *info);
+WM_API wm_status wm_prenorm_gemm_compile(const wm_prenorm_gemm_args *args, const wm_options *options, const char *arch,
+                                         wm_kernel_info *info);
+WM_API wm_status wm_conv2d_compile(const wm_conv2d_args *args, const wm_options *options, const char *arch,
+                                   wm_kernel_info *info);
+WM_API wm_status wm_moe_compile(const wm_moe_args *args, const wm_options *options, const char *arch,
+                                wm_kernel_info *info);
+WM_API wm_status wm_mqa_logits_compile(const wm_mqa_logits_args *args, const wm_options *options, const char *arch,
+                                       wm_kernel_info *info);
+
+/* ---- Having kernels ready ---- */
+
+/* Returns 0 to go on. */
+typedef int32_t wm_progress(void *context, int64_t done, int64_t total);
+
+enum {
+    WM_EVERY_CANDIDATE =
+        1 << 0,              /* not only the plans that would be chosen: any tuning file or forced plan may follow */
+    WM_FP8_WEIGHTS = 1 << 1, /* the model runs in FP8, although its configuration does not say so */
+};
+
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags;
+    /* UTF-8: either a model's config.json, or lines such as "fp8-gemm --n 4096 --k 7168" with the flags of the
+     * `warpmill` program. A line with no --m stands for every M. */
+    const char *shapes;
+    const char *arch; /* NULL to load the kernels on device_index. Else they are only cached, and no GPU is needed. */
+    int64_t device_index;
+    int64_t tensor_parallel, expert_parallel; /* GPUs that share a model's layers, and its experts; 0 counts as 1 */
+    wm_progress *progress;                    /* optional; is called on the caller's thread */
+    void *context;                            /* for it */
+} wm_prepare_args;
+
+/* Compiles, on all CPUs, every kernel that the shapes can need. It allocates no operands. `count` gets the number of
+ * kernels, and may be NULL. */
+WM_API wm_status wm_prepare(const wm_prepare_args *args, int64_t *count);
+
+/* From now on, kernels are taken from this folder, which `warpmill bundle` wrote, before they are compiled. Each file
+ * is checked when it is first needed. WM_UNSUPPORTED if the folder holds another version's kernels.
+ * In a process that has bundles and no compiler, the planner keeps to their kernels where it can. */
+WM_API wm_status wm_add_bundle(const char *folder);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

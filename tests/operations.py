@@ -1,0 +1,258 @@
+"""A small call of every operation, for tests of what must not change a result.
+
+Those compare a call with itself, undisturbed; each operation's own tests judge that by FP64. With `exact` data, every
+plan gives the same bits. The last element along each dimension of each tensor is used, unless it is padding.
+"""
+
+import functools
+import itertools
+import re
+
+import torch
+from oracle import BF16, E4M3, FP16, FP32, bits, ceil_div, pack, same_bits
+from torch.utils import _pytree as tree
+
+import warpmill
+from warpmill import _route
+
+N, K = 264, 640
+GAP_BYTES = 1024
+
+
+class Draw:
+    """`size` multiplies the rows. `seed` changes the values and the groups' sizes, but no shape."""
+
+    def __init__(self, exact, size, seed):
+        self.exact, self.size, self.seed, self.random = exact, size, seed, torch.Generator().manual_seed(seed)
+
+    def integers(self, low, end, *shape):
+        return torch.randint(low, end, shape, generator=self.random, dtype=torch.int32)
+
+    def values(self, dtype, *shape):
+        drawn = self.integers(-3, 4, *shape) if self.exact else torch.randn(shape, generator=self.random)
+        return drawn.float().to(dtype)
+
+    def powers(self, *shape):
+        return self.integers(-1, 2, *shape).float().exp2()
+
+    def fp8(self, *shape, rows=1):
+        return self.values(E4M3, *shape), self.powers(*shape[:-2], ceil_div(shape[-2], rows), ceil_div(shape[-1], 128))
+
+    def activations(self, *shape):
+        """They are quantised with no rounding."""
+        x = self.values(BF16, *shape)
+        x[..., ::128] = 7
+        return x
+
+    def lengths(self, *others):
+        """The first sizes change places with the seed."""
+        first = torch.tensor(others[:-1], dtype=torch.int32).roll(self.seed)
+        return torch.cat([first, first.new_tensor(others[-1:])]) * self.size
+
+    def offsets(self, *lengths):
+        return torch.nn.functional.pad(self.lengths(*lengths).cumsum(0), (1, 0)).int()
+
+    def images(self, n, c, h, w):
+        return self.values(FP16, n, h, w, c).permute(0, 3, 1, 2)
+
+
+def blank(dtype, *shape):
+    return torch.full((*shape, dtype.itemsize), 255, dtype=torch.uint8).view(dtype).view(shape)
+
+
+def _status():
+    return {"status": torch.zeros(1, dtype=torch.int32)}
+
+
+def _fp8_dense(d):
+    m, added = 270 * d.size, {"bias": d.values(FP32, N), "c": d.values(BF16, 270 * d.size, N)}
+    return warpmill.fp8_gemm, {"a": d.fp8(m, K), "b": d.fp8(N, K, rows=128), **added, "out": blank(BF16, m, N)}
+
+
+def _fp8_decode(d):
+    m, (data, scale) = 9 * d.size, d.fp8(N, 2 * K)
+    return warpmill.fp8_gemm, {"a": d.activations(m, 2 * K), "b": (data, pack(scale)), "out": blank(FP16, m, N)}
+
+
+def _fp8_grouped(layout, d):
+    lengths = 130, 0, 9, 20
+    rows = (4, 130 * d.size) if layout == "counts" else (159 * d.size,)
+    index = {
+        "ids": torch.tensor([2, 1, -1, 3], dtype=torch.int32).repeat_interleave(d.lengths(*lengths)),
+        "offsets": d.offsets(*lengths),
+        "counts": d.lengths(*lengths[::-1]),
+    }[layout]
+    operands = {"a": d.fp8(*rows, K), "b": d.fp8(4, N, K, rows=128), layout: index, "expected_m": 20}
+    return warpmill.fp8_gemm, operands | {"out": blank(BF16, *rows, N)} | _status()
+
+
+def _gemm(d):
+    m = 270 * d.size
+    added = {"c": d.values(FP32, m, N), "beta": 2, "bias": d.values(BF16, N)}
+    operands = {"a": d.values(BF16, m, 2 * K), "b": d.values(BF16, N, 2 * K).T}
+    return warpmill.gemm, operands | added | {"out": blank(BF16, m, N)}
+
+
+def _batch(d):
+    m = 72 * d.size
+    operands = {"a": d.values(FP16, 3, K, m).mT, "b": d.values(FP16, 3, K, N)}
+    return warpmill.gemm, operands | {"out": blank(FP32, 3, m, N)}
+
+
+def _segments(n, k, d):
+    m = 47 * d.size
+    index = {"lengths": d.lengths(3, 0, 40, 4), "weight_indices": torch.tensor([1, 0, -1, 2], dtype=torch.int32)}
+    operands = {"x": d.values(BF16, m, k), "weights": d.values(BF16, 3, n, k).mT}
+    return warpmill.segment_gemm, operands | index | {"out": blank(BF16, m, n)} | _status()
+
+
+def _k_grouped(d):
+    k = 300 * d.size
+    operands = {"a": d.values(BF16, k, 136).T, "b": d.values(BF16, k, N), "offsets": d.offsets(162, 0, 138)}
+    return warpmill.k_grouped_gemm, operands | {"out": blank(FP32, 3, 136, N)} | _status()
+
+
+def _lists(d):
+    sizes = (140 * d.size, N, 328), (7, 33, 72)
+    a, b = [d.values(BF16, m, k) for m, _, k in sizes], [d.values(BF16, k, n) for _, n, k in sizes]
+    return warpmill.grouped_gemm, {"a": a, "b": b, "out": [blank(BF16, m, n) for m, n, _ in sizes]}
+
+
+def _prenorm(d):
+    m = 137 * d.size
+    operands = {"a": d.values(BF16, m, 4 * K), "b": d.values(FP32, 24, 4 * K), "num_splits": 2}
+    return warpmill.prenorm_gemm, operands | {"out": (blank(FP32, 2, m, 24), blank(FP32, 2, m))}
+
+
+def _convolution(which, channels, d):
+    x, w, y = d.images(3 * d.size, channels, 15, 21), d.images(64, channels, 3, 3), d.images(3 * d.size, 64, 8, 11)
+    function, like, operands = {
+        "fprop": (warpmill.conv2d, y, {"x": x, "weight": w, "bias": d.values(FP16, 64)}),
+        "dgrad": (warpmill.conv2d_dgrad, x, {"input_size": list(x.shape), "weight": w, "grad_output": y}),
+        "wgrad": (warpmill.conv2d_wgrad, w, {"x": x, "weight_size": list(w.shape), "grad_output": y}),
+    }[which]
+    return function, operands | {"stride": 2, "padding": 1, "out": torch.empty_like(like).copy_(blank(FP16, 1))}
+
+
+def _moe(is_masked, d):
+    """An alpha of 0, and one value in each block of w2, keep every sum exact."""
+    rows = (3, 70 * d.size) if is_masked else (70 * d.size,)
+    (w1, s1), (w2, s2) = d.fp8(3, 512, 384, rows=128), d.fp8(3, 384, 256, rows=128)
+    w2 = (w2.float() * (torch.arange(256) % 128 == torch.arange(384)[:, None] % 128)).to(E4M3)
+    routing = {"counts": d.lengths(9, 0, 70)}
+    if not is_masked:
+        routing = {"topk_ids": d.integers(-1, 4, *rows, 3), "topk_weights": d.powers(*rows, 3)}
+        routing["expert_map"] = torch.tensor([1, -1, 0, 2], dtype=torch.int32)
+    x = d.fp8(*rows, 384) if is_masked else d.activations(*rows, 384)
+    operands = {"x": x, "w1": (w1, s1 / 64), "w2": (w2, s2), "alpha": 0.0, "power_of_two": True}
+    return warpmill.moe, operands | routing | {"out": blank(BF16, *rows, 384)} | _status()
+
+
+def _logits(is_paged, d):
+    m, keys = 6 * d.size, (10, 32) if is_paged else (320,)
+    index = {"ends": d.integers(200, 321, m), "starts": d.integers(0, 150, m)}
+    index["ends"][-1] = 320
+    if is_paged:
+        index = {
+            "ends": index["ends"],
+            "pages": (torch.arange(5 * m, dtype=torch.int32).view(-1, 10) * 3 + d.seed) % 10,
+        }
+    operands = {"q": d.values(E4M3, m, 32, 64), "keys": (d.values(E4M3, *keys, 64), d.powers(*keys))}
+    return warpmill.mqa_logits, operands | index | {"weights": d.powers(m, 32), "out": blank(FP32, m, 320)} | _status()
+
+
+def _quantize(block, d):
+    shape = 2, 130 * d.size, 272
+    out = blank(E4M3, *shape), blank(FP32, 2, *map(ceil_div, shape[1:], block))
+    return warpmill.quantize, {"x": d.values(BF16, *shape), "block": block, "out": out}
+
+
+def _pack(d):
+    rows = 130 * d.size
+    return warpmill.pack_ue8m0, {"scale": d.powers(2, rows, 7), "out": blank(torch.int32, 2, rows, 2)} | _status()
+
+
+def _pad_offsets(d):
+    def pad(offsets, out, status):
+        _route.pad_offsets(offsets, 4, *out, status)
+
+    out = blank(torch.int32, 5), blank(torch.int32, 159 * d.size)
+    return pad, {"offsets": d.offsets(130, 0, 9, 20), "out": out} | _status()
+
+
+_GEMMS = {
+    "fp8_dense": _fp8_dense,
+    "fp8_decode": _fp8_decode,
+    **{f"fp8_{layout}": functools.partial(_fp8_grouped, layout) for layout in ("ids", "offsets", "counts")},
+    "gemm": _gemm,
+    "batch": _batch,
+    "segments": functools.partial(_segments, N, K),
+    "shrink": functools.partial(_segments, 16, K),
+    "expand": functools.partial(_segments, N, 16),
+    "k_grouped": _k_grouped,
+    "lists": _lists,
+    "prenorm": _prenorm,
+    **{
+        f"{name}_{which}": functools.partial(_convolution, which, channels)
+        for (name, channels), which in itertools.product([("conv", 64), ("stem", 3)], ["fprop", "dgrad", "wgrad"])
+    },
+    "moe": functools.partial(_moe, False),
+    "moe_masked": functools.partial(_moe, True),
+}
+OPERATIONS = _GEMMS | {
+    "logits": functools.partial(_logits, False),
+    "logits_paged": functools.partial(_logits, True),
+    **{f"quantize_{r}x{c}": functools.partial(_quantize, (r, c)) for r, c in [(1, 128), (128, 128), (128, 1), (5, 7)]},
+    "pack": _pack,
+    "pad_offsets": _pad_offsets,
+}
+INDICES = ("ids", "offsets", "counts", "lengths", "weight_indices", "topk_ids", "expert_map", "starts", "ends", "pages")
+
+
+class Call:
+    """All of its tensors lie in `memory`, with all-ones bits (NaN) between them and in the outputs."""
+
+    def __init__(self, name, device, exact=True, size=1, seed=0):
+        self.name, self.device = name, device
+        self.function, arguments = OPERATIONS[name](Draw(exact, size, seed))
+        leaves, self.structure = tree.tree_flatten_with_path(arguments)
+        self.leaves = {re.sub(r"^\['(\w+)'\]", r"\1", tree.keystr(path)): leaf for path, leaf in leaves}
+        drawn = {name: leaf for name, leaf in self.leaves.items() if isinstance(leaf, torch.Tensor)}
+        rooms = [(t.nbytes // GAP_BYTES + 2) * GAP_BYTES for t in drawn.values()]
+        *starts, end = itertools.accumulate(rooms, initial=GAP_BYTES)
+        self.memory = torch.full((end,), 255, dtype=torch.uint8, device=device)
+        self.tensors = {
+            name: self.memory[start:].view(t.dtype).as_strided(t.shape, t.stride()).copy_(t)
+            for (name, t), start in zip(drawn.items(), starts, strict=True)
+        }
+        self.outputs = [name for name in drawn if name.startswith(("out", "status"))]
+        self.before = self.memory.clone()
+
+    def arguments(self, replaced):
+        return tree.tree_unflatten((self.leaves | self.tensors | replaced).values(), self.structure)
+
+    def launch(self, plan=None, **replaced):
+        self.function(**self.arguments(replaced), **{"plan": plan} if plan else {})
+
+    def run(self, plan=None):
+        """All of the memory afterwards."""
+        self.memory.copy_(self.before)
+        self.launch(plan)
+        after = self.memory.clone()
+        assert not same_bits(after, self.before)
+        return after
+
+    def plans(self, with_clusters=False, **replaced):
+        """The best of each family; `with_clusters`, in each way that it has to share a tile or an operand."""
+        if self.device == "cpu" or self.name not in _GEMMS:
+            return [None]
+        kinds = r"^;?[a-z]+" + r"|(?:split=1|pair=0|stream=0)\b" * with_clusters
+        found = warpmill.plans(self.function, **self.arguments(replaced))
+        return [None, *{tuple(re.findall(kinds, plan.name)): plan.name for plan in reversed(found)}.values()]
+
+    def is_unchanged_but_for_outputs(self):
+        for name in self.outputs:
+            tensor = self.tensors[name]
+            first = self.before.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            bits(tensor).copy_(bits(first))
+        return same_bits(self.memory, self.before)
