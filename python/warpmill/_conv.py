@@ -115,8 +115,8 @@ def run_pass(
 def _convolve(which: int, a: Tensor, b: Tensor, shape: Sequence[int], geometry: Geometry, **options: Any) -> Tensor:
     import torch
 
-    inputs = a, b, options.get("c"), options.get("bias")
-    if "_inquiry" in options or not torch.is_grad_enabled() or not any(getattr(t, "requires_grad", 0) for t in inputs):
+    inputs = [t for t in (a, b, options.get("c"), options.get("bias")) if isinstance(t, torch.Tensor)]
+    if "_inquiry" in options or not torch.is_grad_enabled() or not any(t.requires_grad for t in inputs):
         return run_pass(which, a, b, shape, geometry, **options)
     from warpmill._conv_autograd import differentiably
 

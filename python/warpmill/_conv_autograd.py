@@ -35,7 +35,8 @@ class _Convolution(torch.autograd.Function):
         call, (a, b) = ctx.call, ctx.saved_tensors
         roles = _ROLES[call["which"]]
         x, w, y = (dict(zip(roles, (a, b, gradient.to(a.dtype)), strict=True))[name] for name in "xwy")
-        options = call["geometry"]._asdict() | {name: call[name] for name in _INHERITED if name in call}
+        options = {name: call[name] for name in _INHERITED if name in call}
+        options["stride"], options["padding"], options["dilation"] = call["geometry"]
         passes = {
             "x": lambda: conv2d_dgrad(x.shape, w, y, **options),
             "w": lambda: conv2d_wgrad(x, w.shape, y, **options),

@@ -73,7 +73,7 @@ static bool write_all(int file, const char *data, size_t bytes) {
     return true;
 }
 
-bool wm_replace_file(const char *path, const void *data, size_t bytes) {
+static bool replace_file(const char *path, const void *data, size_t bytes) {
     char draft[WM_PATH_BYTES];
     if (snprintf(draft, sizeof draft, "%s.XXXXXX", path) >= (int)sizeof draft) {
         errno = ENAMETOOLONG;
@@ -93,11 +93,15 @@ bool wm_replace_file(const char *path, const void *data, size_t bytes) {
     return false;
 }
 
+static wm_status cannot_write(const char *path) { return WM_FAIL(WM_IO_ERROR, "cannot write %s: %m", path); }
+
+wm_status wm_save(const char *path, const void *data, size_t bytes) {
+    return replace_file(path, data, bytes) ? WM_OK : cannot_write(path);
+}
+
 wm_status wm_save_in(const char *folder, const char *name, const char *suffix, const void *data, size_t bytes) {
     char path[WM_PATH_BYTES];
-    if (wm_join_path(path, folder, name, suffix) && wm_replace_file(path, data, bytes))
-        return WM_OK;
-    return WM_FAIL(WM_IO_ERROR, "cannot write %s: %m", path);
+    return wm_join_path(path, folder, name, suffix) ? wm_save(path, data, bytes) : cannot_write(path);
 }
 
 const char *wm_environment(const char *name) {

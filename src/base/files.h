@@ -1,4 +1,4 @@
-/* Whole files. On failure these leave the reason in errno. */
+/* Whole files. Those that return no status leave the reason for a failure in errno. */
 #pragma once
 #include <stdbool.h>
 
@@ -10,9 +10,9 @@ enum { WM_PATH_BYTES = 4096 };
 char *wm_read_file(const char *path, size_t *bytes);
 
 /* Readers see the old file or the whole new one. Missing folders are made, for the owner alone: they may hold code. */
-bool wm_replace_file(const char *path, const void *data, size_t bytes);
+wm_status wm_save(const char *path, const void *data, size_t bytes);
 
-/* The same for a file in a folder, with the reason in wm_last_error. */
+/* The same for a file in a folder. */
 wm_status wm_save_in(const char *folder, const char *name, const char *suffix, const void *data, size_t bytes);
 
 /* False if it is too long. */

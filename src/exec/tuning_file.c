@@ -35,11 +35,7 @@ wm_status wm_read_tuning(const char *path, const wm_device *device, wm_tuning *t
 wm_status wm_save_tuning(const char *path, const wm_device *device, const wm_tuning *tuning) {
     wm_text text = {0};
     wm_write_tuning(tuning, device, &text);
-    wm_status status = WM_OK;
-    if (text.failed)
-        status = WM_NO_MEMORY();
-    else if (!wm_replace_file(path, text.data, text.length))
-        status = WM_FAIL(WM_IO_ERROR, "cannot write %s: %m", path);
+    const wm_status status = text.failed ? WM_NO_MEMORY() : wm_save(path, text.data, text.length);
     free(text.data);
     return status;
 }

@@ -64,9 +64,7 @@ bool wm_cache_write(const char *key, const wm_binary *binary) {
     memcpy(file + CUBIN_AT, binary->cubin, binary->cubin_bytes);
     memcpy(file + CUBIN_AT + binary->cubin_bytes, binary->log, log_bytes + 1);
     memcpy(file + CHECKSUM_AT, wm_sha256(file + KEY_AT, bytes - KEY_AT).hex, WM_DIGEST_DIGITS);
-    const bool written = wm_replace_file(path, file, bytes);
-    if (!written)
-        wm_set_error("cannot write %s: %m", path);
+    const bool written = wm_save(path, file, bytes) == WM_OK;
     free(file);
     return written;
 }
