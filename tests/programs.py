@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -32,3 +33,8 @@ def run(*command, status=0, **environment):
 
 def cli(line, **arguments):
     return run(sys.executable, "-m", "warpmill", *line.split(), **arguments)
+
+
+def blocks_of(language, page):
+    """The examples in a page of the docs."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

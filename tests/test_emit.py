@@ -12,7 +12,7 @@ import nvidia
 import pytest
 import torch
 from oracle import BF16, E4M3, FP16, FP32, bits
-from programs import cli, run
+from programs import blocks_of, cli, run
 
 import warpmill
 
@@ -211,6 +211,27 @@ def test_the_example(emitted, device, kind):
     dtype = FP16 if kind in CONVOLUTIONS else {"plain": FP16, "batched": FP32, "prenorm": FP32}.get(kind, BF16)
     expected = bits(torch.tensor([float(ones)]).to(dtype)).item()
     assert text == f"On the {'host' if device == 'cpu' else 'GPU'}, the first result has the bits {expected:#x}\n"
+
+
+CALLER = """#include <stdio.h>
+#include "streamed.h"
+void call(void *a, void *b, void *d, int m, int n, int k, void *workspace, int workspace_bytes, void *stream) {{
+{}}}
+"""
+
+
+def test_the_c_in_the_docs(emitted, device, tmp_path):
+    """It is for a GPU, and is only built without one."""
+    folder, source = Path(emitted("streamed").__file__).parent, tmp_path / "caller.c"
+    source.write_text(CALLER.format(*blocks_of("c", "docs/emit.md")).replace("my_gemm", "streamed"))
+    flags = "-shared", "-fPIC", "-Wall", "-Werror", f"-I{folder}", f"-Wl,--no-undefined,-rpath,{folder / 'build'}"
+    assert not run("cc", *flags, source, folder / "build/libstreamed.so", "-o", tmp_path / "caller.so")
+    if device == "cuda":
+        a, b = torch.ones(M, K, dtype=BF16, device=device), torch.ones(N, K, dtype=BF16, device=device)
+        d, workspace = a.new_zeros(M, N), a.new_empty(2**25)
+        *operands, room = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (a, b, d, workspace))
+        ctypes.CDLL(str(tmp_path / "caller.so")).call(*operands, M, N, K, room, workspace.nbytes, None)
+        assert (d == K).all()
 
 
 @pytest.mark.filterwarnings("ignore:plain. these sizes")

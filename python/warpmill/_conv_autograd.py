@@ -70,7 +70,7 @@ def differentiably(
         raise ValueError("out is given, and an input requires a gradient: leave it out, or use torch.no_grad()")
     formula_of(1, 0, activation, negative_slope, False)
     call = {"which": which, "shape": shape, "geometry": geometry, **options}
-    result: Tensor = _Convolution.apply(a, b, c if options.get("beta") else None, bias, call)
+    result: Tensor = _Convolution.apply(a, b, c if options.get("beta") else None, bias, call)  # type: ignore[no-untyped-call]
     if activation in (None, "identity"):
         return result
     leaky = functools.partial(functional.leaky_relu, negative_slope=negative_slope)

@@ -37,7 +37,7 @@ def _infer(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """A backward pass then fails, where it would have left the earlier layers without their gradients."""
     if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in inputs):
         return function(*inputs)
-    result: Tensor = _WithoutGradient.apply(function, *inputs)
+    result: Tensor = _WithoutGradient.apply(function, *inputs)  # type: ignore[no-untyped-call]
     return result
 
 

@@ -35,6 +35,8 @@ __device__ unsigned __byte_perm(unsigned, unsigned, unsigned), __float_as_uint(f
     min(unsigned, unsigned);
 __device__ unsigned atomicOr(unsigned *, unsigned), atomicMax(unsigned *, unsigned);
 __device__ int __any_sync(unsigned, int), __ffs(int), __reduce_min_sync(unsigned, int);
+__device__ int __popc(unsigned), __reduce_add_sync(unsigned, int), atomicAdd(int *, int);
+__device__ unsigned max(unsigned, unsigned);
 __device__ unsigned long __cvta_generic_to_shared(const void *);
 __device__ void __syncwarp();
 __device__ bool isnan(float);

@@ -29,7 +29,9 @@ typedef struct {
 static inline unsigned char mock_next_byte(unsigned char byte) { return (unsigned char)(byte * 5 + 1); }
 
 static inline int mock_fails(const char *name) {
-    if (mock.calls_to_failure <= 0 || --mock.calls_to_failure)
+    if (mock.calls_to_failure <= 0)
+        return 0;
+    if (--mock.calls_to_failure)
         return 0;
     mock.failed = name;
     return 1;
