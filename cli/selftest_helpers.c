@@ -121,9 +121,10 @@ const char *helper_name(size_t number) { return number < WM_COUNT(HELPERS) ? HEL
 
 /* Each row gets `count` small integers among zeros, so that every sum is exact. */
 static void scatter(uint8_t *values, size_t size, size_t cols, size_t count, uint64_t *state) {
-    for (size_t i = 0; i < size / cols * count; i++)
-        wm_store(values, (i64)(i / count * cols + next_random(state) % cols), TYPE_E4M3,
-                 (float)(next_random(state) % 7) - 3);
+    for (size_t i = 0; i < size / cols * count; i++) {
+        const size_t place = i / count * cols + next_random(state) % cols;
+        wm_store(values, (i64)place, TYPE_E4M3, (float)(next_random(state) % 7) - 3);
+    }
 }
 
 static void fill(arena *a) {

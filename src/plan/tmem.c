@@ -47,7 +47,7 @@ static void estimate(const wm_problem *p, const wm_device *device, wm_plan *plan
         return;
     const double a_bytes = wm_min(TILE_ROWS, p->group_rows) * (double)LINE_BYTES, b_bytes = s.stage_bytes - s.a_bytes;
     const double loaded = a_bytes / (c->pair == PAIR_ACROSS ? 2 : 1) + b_bytes / (c->pair == PAIR_DOWN ? 2 : 1);
-    const double step_ns = fmax(fmax(2.0 * (TILE_ROWS * b_bytes) / FLOP_PER_NS, s.stage_bytes / SHARED_BYTES_PER_NS),
+    const double step_ns = fmax(fmax(2 * TILE_ROWS * b_bytes / FLOP_PER_NS, s.stage_bytes / SHARED_BYTES_PER_NS),
                                 loaded / L2_BYTES_PER_NS);
     const double multiply_ns = wm_ceil_div(wm_group_depth(p), s.step_depth) * step_ns,
                  store_ns = wm_min(TILE_ROWS, p->group_rows) * c->tile_n / STORED_PER_NS;
