@@ -1,4 +1,4 @@
-"""Launches operations in each kind of plan, for compute-sanitizer. Its arguments are their names; the default is all."""
+"""Launches operations in each kind of plan, for compute-sanitizer: those that are named, or else all."""
 
 import sys
 
