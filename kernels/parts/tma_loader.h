@@ -62,6 +62,7 @@ WM_INLINE void load_gates_and_ups(const block *b, wm_tile tile, weight_box box, 
 }
 
 WM_INLINE void load_weights(const block *b, wm_tile tile, weight_box box, i32 step, ring r) {
+    // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): only some kernels leave `to` unread
     const u32 start = ring_operands(b, r) + A_BYTES, to = start + (box.row - tile.col) * LINE_BYTES;
     if (IS_GATED)
         load_gates_and_ups(b, tile, box, step, r);
