@@ -39,22 +39,25 @@ def test_a_chain_of_dependent_launches(m, constant_weights):
 
 @pytest.mark.parametrize("schedule", ["data_parallel", "split_k", "stream_k"])
 def test_each_schedule_ends_while_another_stream_holds_most_sms(schedule):
+    """The other stream has a budget, which its second call must keep to while it waits for the first."""
     problem = gemm_oracle.Problem(gemm_oracle.Case("dense", (640,), 1280, 4096), "cuda", exact=False)
     expected, x = problem.run(schedule=schedule), torch.zeros(4096, 8192, dtype=BF16, device="cuda")
     long_result, other = x.new_empty(48, 4096, 4096), torch.cuda.Stream()
     most_sms = torch.cuda.get_device_properties().multi_processor_count * 3 // 4
     for _ in range(2):  # The first round compiles.
-        ours_ended, theirs_ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        started, ours_ended, theirs_ended = (torch.cuda.Event(enable_timing=True) for _ in range(3))
         torch.cuda.synchronize()
+        started.record()
         with torch.cuda.stream(other):
             warpmill.gemm(x.expand(48, -1, -1), x.T, out=long_result, sm_budget=most_sms)
+            warpmill.gemm(x, x.T, out=long_result[0], sm_budget=most_sms)
             theirs_ended.record()
         torch.cuda._sleep(1_000_000)
         results = [warpmill.gemm(problem.a, problem.b, schedule=schedule) for _ in range(10)]
         ours_ended.record()
         torch.cuda.synchronize()
     assert all(same_bits(result, expected) for result in results)
-    assert ours_ended.elapsed_time(theirs_ended) > 0
+    assert started.elapsed_time(ours_ended) < started.elapsed_time(theirs_ended) * 0.8
 
 
 def test_a_chain_of_every_gemm_in_a_graph():

@@ -8,14 +8,18 @@
 
 #include "shared/padding.h"
 
+static bool has_budget(const wm_queue *queue, const wm_gpu *gpu) {
+    return queue->sm_budget && queue->sm_budget < wm_gpu_target(gpu)->device.sms;
+}
+
+/* Blocks that started early would wait on the very SMs that a budget leaves for other work. */
 static bool uses_pdl(const wm_queue *queue, const wm_gpu *gpu) {
-    return queue->uses_pdl && wm_gpu_target(gpu)->device.arch >= 90;
+    return queue->uses_pdl && wm_gpu_target(gpu)->device.arch >= 90 && !has_budget(queue, gpu);
 }
 
 /* For kernels whose blocks stride over `pieces` of work. */
 static wm_launch striding_launch(const wm_queue *queue, const wm_gpu *gpu, i64 pieces, i32 threads) {
-    const bool has_budget = queue->sm_budget && queue->sm_budget < wm_gpu_target(gpu)->device.sms;
-    const i32 limit = has_budget ? queue->sm_budget : INT32_MAX;
+    const i32 limit = has_budget(queue, gpu) ? queue->sm_budget : INT32_MAX;
     return (wm_launch){pieces < limit ? (i32)pieces : limit, 1, threads, 0, uses_pdl(queue, gpu)};
 }
 

@@ -45,6 +45,16 @@ static void call_all(void) {
             call_or_fail_once(number, device);
 }
 
+/* A budget of every SM is no budget. */
+static void check_that_a_budget_stops_early_launches(void) {
+    for (int number = 0; number < CLIENT_CALLS; number++)
+        for (int budget = MOCK_HOPPER_SMS - 1; budget <= MOCK_HOPPER_SMS; budget++) {
+            mock.early_launches = 0;
+            CHECK(!client_call_within(budget, number, memory, MOCK_HOPPER), "call %d: %s", number, wm_last_error());
+            CHECK((mock.early_launches > 0) == (budget == MOCK_HOPPER_SMS), "call %d within %d SMs", number, budget);
+        }
+}
+
 static bool survives_failure_of(int driver_call) {
     const pid_t child = fork();
     if (child == 0) {
@@ -68,6 +78,7 @@ int main(int count, char **words) {
     CHECK(count > 1 || failures > 300, "only %d calls could fail", failures);
 
     call_all();
+    check_that_a_budget_stops_early_launches();
     const int libraries = mock.libraries, compilations = mock.compilations;
     call_all();
     CHECK(mock.libraries == libraries && mock.compilations == compilations, "kernels were not kept");

@@ -22,7 +22,8 @@ typedef struct {
 } loaded;
 
 mock_state mock;
-static card CARDS[MOCK_DEVICES] = {{90, 114, 232448}, {86, 82, 101376}}; /* A context is its card's address. */
+/* A context is its card's address. */
+static card CARDS[MOCK_DEVICES] = {{90, MOCK_HOPPER_SMS, 232448}, {86, 82, 101376}};
 static _Thread_local card *contexts[4];
 static _Thread_local int depth;
 
@@ -217,10 +218,12 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **ker
           "%u bytes of shared memory", config->sharedMemBytes);
     CHECK(*kernelParams && !extra && (!config->numAttrs || kernel->arch >= 90), "sm_%d has no such launch",
           kernel->arch);
-    for (const CUlaunchAttribute *a = config->attrs; a < config->attrs + config->numAttrs; a++)
+    for (const CUlaunchAttribute *a = config->attrs; a < config->attrs + config->numAttrs; a++) {
+        mock.early_launches += a->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
         CHECK(a->id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION ||
                   (a->value.clusterDim.x <= 8 && blocks % a->value.clusterDim.x == 0),
               "%u blocks in clusters of %u", blocks, a->value.clusterDim.x);
+    }
     mock.launches[device]++;
     return CUDA_SUCCESS;
 }

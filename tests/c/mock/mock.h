@@ -6,9 +6,11 @@
 #define MOCK_API __attribute__((visibility("default")))
 
 enum { MOCK_HOPPER, MOCK_AMPERE, MOCK_DEVICES };
+enum { MOCK_HOPPER_SMS = 114 };
 
 typedef struct {
     atomic_int launches[MOCK_DEVICES], compilations, libraries;
+    atomic_int early_launches;   /* with programmatic dependent launch */
     atomic_int calls_to_failure; /* if positive, counts down, and the call that takes it to 0 fails */
     const char *_Atomic failed;  /* that call's name */
 } mock_state;
