@@ -84,6 +84,18 @@ static i32 blocks_that_fit(const wm_device *device, const wm_spec *spec) {
     return wm_min(s.resident, (device->shared_bytes + BLOCK_OVERHEAD_BYTES) / (s.shared_bytes + BLOCK_OVERHEAD_BYTES));
 }
 
+/* A call with groups of rows launches blocks for the most tiles it could have, and the GPU crowds those that find work
+ * onto some of the SMs. So each block asks for enough memory to keep out all that the likely waves do not need. */
+static i32 limit_resident_blocks(const wm_problem *problem, const wm_device *device, i32 fitting, wm_plan *plan) {
+    if (wm_is_dense(problem->layout) || wm_groups_k(problem->layout) || problem->layout == LAYOUT_TABLE)
+        return fitting;
+    const double per_sm = fmax(1, wm_portable_likely_tiles(problem, &plan->config) / device->sms);
+    const i32 needed = (i32)ceil(per_sm / ceil(per_sm / fitting));
+    if (needed < fitting)
+        plan->shared_bytes = (device->shared_bytes + BLOCK_OVERHEAD_BYTES) / (needed + 1);
+    return needed;
+}
+
 static const char *complete(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
     const wm_config given = plan->config;
     wm_config *c = &plan->config;
@@ -125,7 +137,7 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
     plan->shared_bytes = shape.shared_bytes;
     if (c->stream && (fault = wm_plan_stream(problem, tiles, limit, shape.step_depth, plan)))
         return fault;
-    wm_portable_estimate(problem, device, resident, plan);
+    wm_portable_estimate(problem, device, limit_resident_blocks(problem, device, resident, plan), plan);
     return NULL;
 }
 

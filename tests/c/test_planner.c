@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "check.h"
 #include "plan/plan.h"
+#include "shared/portable_shape.h"
 #include "shared/sm90_shape.h"
 
 static wm_problem plain_problem(i32 m, i32 n, i32 k) {
@@ -109,6 +110,8 @@ static void check_limits(const wm_problem *p, const wm_device *device, const wm_
           "%s", name);
     if (c->kernel == KERNEL_TMEM)
         check_tmem_limits(p, device, plan, name);
+    CHECK(c->kernel != KERNEL_PORTABLE || plan->shared_bytes >= wm_portable_shape_of(plan->spec).shared_bytes, "%s",
+          name);
     if (!wm_is_pipelined(c->kernel))
         return;
 
@@ -157,6 +160,19 @@ static void check_few_kernels_serve_every_m(const wm_device *device) {
     }
 }
 
+/* The tiles that 6 groups of 24 rows are likely to have need two blocks on an SM, and those of 32 groups need three. */
+static void check_resident_blocks_of_groups(const wm_device *device) {
+    const wm_config config = wm_open_config(KERNEL_PORTABLE, 32, 128);
+    wm_problem p = plain_problem(1024, 4096, 7168);
+    p.layout = LAYOUT_MASKED, p.index_type = TYPE_INT32, p.group_rows = 24;
+    for (i32 resident = 2; resident <= 3; resident++) {
+        wm_plan plan;
+        p.groups = resident == 2 ? 6 : 32;
+        CHECK(wm_plan_config(&p, device, &config, &plan) == WM_OK, "%s", wm_last_error());
+        CHECK((device->shared_bytes + 1024) / (plan.shared_bytes + 1024) == resident, "%d bytes", plan.shared_bytes);
+    }
+}
+
 /* The examples of FIPS 180-4, of one block and of two. */
 static void check_sha256(void) {
     static const char TWO[] = "abcdbcdecdefdefgefghfghighijhijkijkljklmklmnlmnomnopnopq";
@@ -172,6 +188,7 @@ int main(void) {
     CHECK(wm_device_preset("sm_90a", &device) == WM_OK, "%s", wm_last_error());
     check_random_problems(&device);
     check_few_kernels_serve_every_m(&device);
+    check_resident_blocks_of_groups(&device);
     static const char *const OTHERS[] = {"sm_80", "sm_86", "sm_89", "sm_120", "sm_100a", "sm_100a"};
     for (size_t i = 0; i < WM_COUNT(OTHERS); i++) {
         CHECK(wm_device_preset(OTHERS[i], &device) == WM_OK, "%s", wm_last_error());
