@@ -22,6 +22,7 @@ CASES = {
     "paged_pairs": Case(2, sequences=5, heads=32, out_type=BF16, index_type=torch.int64),
     "paged_fours": Case(4, sequences=3, page=16),
     "paged_sevens": Case(7, sequences=3, page=48, depth=64),
+    **{f"paged_{count}_teams": Case(1, keys=200, sequences=count, heads=16, depth=32) for count in (32, 33, 250)},
     "paged_long": Case(1, keys=9000, sequences=1, page=256, heads=32),
 }
 

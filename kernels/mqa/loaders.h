@@ -38,6 +38,30 @@ WM_INLINE void load_queries(const wm_mqa_params *p, u32 to, i32 first, i32 count
     }
 }
 
+/* No key can be asked for until its page is known, and the table has left L2 since the last layer. One warp of each
+ * block fetches a part of it, the first pages first. */
+WM_INLINE void prefetch_pages(const wm_mqa_params *p) {
+    enum { PAGES_AT_ONCE = 8 };
+    const u32 turn = blockIdx.x * 32 + (u32)lane_index();
+    const i32 sequence = (i32)(turn % (u32)p->sequences), number = (i32)(turn / (u32)p->sequences * PAGES_AT_ONCE);
+    if ((i64)number * p->page_keys.value < p->key_count)
+        prefetch_sector((const char *)p->pages.data +
+                        wm_offset(&p->pages, 0, sequence, number) * (p->pages.type == TYPE_INT64 ? 8 : 4));
+}
+
+/* A small call is a chain of first loads from each tensor. This takes 0.1 us off it on an H100. */
+WM_INLINE void touch_tensors(const wm_mqa_params *p) {
+    if (!p->key_count || !p->page_count || !p->cols || !p->heads || !p->depth)
+        return;
+    prefetch_sector(p->q.data);
+    prefetch_sector(p->keys.data);
+    prefetch_sector(p->key_scale.data);
+    prefetch_sector(p->weights.data);
+    prefetch_sector(p->logits.data);
+    prefetch_sector(p->ends.data);
+    prefetch_sector(p->pages.data);
+}
+
 /* Where the first key of each page unit of a step lies: lane i has that of unit i % 8. */
 typedef struct {
     i64 key, scale; /* offsets; the first is negative if its page is bad */

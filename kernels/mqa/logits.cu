@@ -170,9 +170,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, SHAPE.resident)
     const i32 warp = uniform((i32)threadIdx.x / 32);
     if (threadIdx.x < 2 * MQA_MOST_STAGES)
         barrier_init(r.memory + threadIdx.x * 8, threadIdx.x < MQA_MOST_STAGES ? 1 : SPEC.warps);
+    if (IS_PAGED) {
+        if (warp == SPEC.warps + 1)
+            prefetch_pages(&p);
+        if (threadIdx.x == 32)
+            touch_tensors(&p);
+        __syncthreads(); /* The barriers are ready. Without pages, find_share sees to that. */
+    }
     wait_for_previous_kernel();
     let_next_kernel_start();
-    const share s = find_share(&p, shared_memory + SHARE_AT);
+    const share s = IS_PAGED && team_count(&p) <= 32 ? find_share_of_few(&p) : find_share(&p, shared_memory + SHARE_AT);
     if (warp < SPEC.warps)
         consume(&p, r, s, warp / 4);
     else if (warp == SPEC.warps)

@@ -21,6 +21,7 @@ typedef struct {
 } team;
 
 WM_INLINE i32 teams_in_sequence(const wm_mqa_params *p) { return wm_ceil_div(p->queries, TEAM_QUERIES); }
+WM_INLINE i32 team_count(const wm_mqa_params *p) { return p->sequences * teams_in_sequence(p); }
 
 WM_INLINE team team_at(const wm_mqa_params *p, i32 number) {
     const i32 teams = teams_in_sequence(p), sequence = !IS_PAGED ? 0 : teams == 1 ? number : number / teams;
@@ -54,7 +55,7 @@ WM_INLINE i64 start_of_run(i64 total, u32 block) {
 WM_INLINE share find_share(const wm_mqa_params *p, char *memory) {
     share *found = (share *)memory;
     i64 *warp_sums = (i64 *)(found + 1), own = 0;
-    const i32 teams = p->sequences * teams_in_sequence(p), each = wm_ceil_div(teams, THREADS);
+    const i32 teams = team_count(p), each = wm_ceil_div(teams, THREADS);
     i32 number = (i32)min((i64)teams, (i64)threadIdx.x * each);
     for (i32 i = number; i < number + wm_min(each, teams - number); i++)
         own += cost_of(team_at(p, i));
@@ -80,6 +81,21 @@ WM_INLINE share find_share(const wm_mqa_params *p, char *memory) {
     }
     __syncthreads();
     return *found;
+}
+
+/* The same where each team has a lane, so that no warp waits for another. */
+WM_INLINE share find_share_of_few(const wm_mqa_params *p) {
+    const i32 lane = lane_index();
+    const i32 own = lane < team_count(p) ? cost_of(team_at(p, lane)) : 0;
+    const i32 total = (i32)__reduce_add_sync(~0U, (u32)own), start = (i32)start_of_run(total, blockIdx.x);
+    i32 through = own;
+    WM_UNROLL
+    for (i32 gap = 1; gap < 32; gap *= 2) {
+        const i32 earlier = __shfl_up_sync(~0U, through, gap);
+        through += lane >= gap ? earlier : 0;
+    }
+    const i32 number = __popc(__ballot_sync(~0U, through <= start));
+    return {start_of_run(total, blockIdx.x + 1) - start, number, start - WM_FROM(through - own, number)};
 }
 
 /* Gives the next team, with only the steps that are this block's. Each role calls it for itself. */

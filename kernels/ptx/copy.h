@@ -108,5 +108,8 @@ WM_INLINE void word_loads_commit(void) { asm volatile("cp.async.commit_group;" :
 /* Waits for all of this thread's committed loads but the `allowed` latest groups. */
 #define WAIT_FOR_WORD_LOADS(allowed) asm volatile("cp.async.wait_group %0;" ::"n"(allowed) : "memory")
 
+/* Brings 32 bytes into L2. What another kernel writes there later is still seen. */
+WM_INLINE void prefetch_sector(const void *place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
+
 /* Tells L2 that these 128 aligned bytes will not be read again before they are written. */
 WM_INLINE void discard_line(const void *line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
