@@ -1,22 +1,29 @@
-"""Launches operations in each kind of plan, for compute-sanitizer: those that are named, or else all."""
+"""Launches operations in each kind of plan, for compute-sanitizer."""
 
-import sys
+import argparse
+import re
 
 import torch
 from operations import OPERATIONS, Call
 
 
-def launch_each_plan(name):
+def launch_each_plan(name, for_initcheck):
     """Each tensor gets memory of its own, so that a stray access shows."""
     call = Call(name, "cuda")
     own = {argument: torch.empty_like(tensor).copy_(tensor) for argument, tensor in call.tensors.items()}
-    for plan in call.plans(with_clusters=True):
+    for found in call.plans(with_clusters=True):
+        # Only a layer reads what its own GEMMs store.
+        plan = re.sub(r"staging=\d", "staging=0", found) if for_initcheck and ";" in (found or "") else found
         print(name, plan, flush=True)
         call.launch(plan, **own)
         torch.cuda.synchronize()
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or OPERATIONS:
-        launch_each_plan(name)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("operations", nargs="*", default=OPERATIONS)
+    parser.add_argument("--for-initcheck", action="store_true", help="layers do not store by TMA, which it cannot see")
+    options = parser.parse_args()
+    for name in options.operations:
+        launch_each_plan(name, options.for_initcheck)
     print("All launched")
