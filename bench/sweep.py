@@ -160,13 +160,15 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="draws the sizes of M")
     parser.add_argument("--plans", type=int, default=56, help="how many of each shape's candidates to time")
     parser.add_argument("--burst-us", type=int, default=250, help="longer bursts show more of the power limit")
+    parser.add_argument("--every", type=int, default=1, help="time only one shape in so many")
     parser.add_argument("--grouped", action="store_true", help="leave out the dense shapes")
     parser.add_argument("--gemm", action="store_true", help="the other operations, in place of the FP8 GEMM")
     parser.add_argument("--conv", action="store_true", help="convolutions, in place of the FP8 GEMM")
     options = parser.parse_args()
+    draw = conv_shapes if options.conv else gemm_shapes if options.gemm else shapes
     card = torch.cuda.get_device_name()
     with gzip.open(options.out, "wt") as out, ThreadPoolExecutor(os.cpu_count()) as compilers:
-        for shape in (conv_shapes if options.conv else gemm_shapes if options.gemm else shapes)(options.seed):
+        for shape in list(draw(options.seed))[:: options.every]:
             if options.grouped and shape.groups == 1:
                 continue
             print(

@@ -1,15 +1,12 @@
-"""The checkpoint example, on a small checkpoint made here, and the code in the README and the docs."""
+"""The checkpoint example, on a small checkpoint made here, and the Python in the README and the docs."""
 
-import json
 import re
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from programs import MOCK_COMPILER, ROOT, blocks_of, cli, run
+from programs import PAGES, ROOT, blocks_of, cli, run
 from safetensors.torch import save_file
-from test_prepare import LATENT
 
 import warpmill
 
@@ -34,9 +31,6 @@ def test_fp8_weights_without_scales_are_refused(tmp_path):
     assert "no up.weight_scale_inv" in run(sys.executable, EXAMPLE, tmp_path / "model.safetensors", status=1)
 
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
-
-
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of("python", page)])
 def test_python_in_the_docs(device, page):
     """The examples hold their own assertions."""
@@ -44,19 +38,6 @@ def test_python_in_the_docs(device, page):
     assert "assert" in code
     with torch.device(device):
         exec(code, {})
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if "\nwarpmill " in "\n".join(["", *blocks_of("sh", page)])])
-def test_commands_in_the_docs(device, page, tmp_path, monkeypatch):
-    """Only the GPU times anything. Bundles get the stand-in compiler, as they have hundreds of kernels."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("WARPMILL_TUNING_FILE", str(tmp_path / "tuning"))
-    for path in Path("config.json"), Path("DeepSeek-V3/config.json"):
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps(LATENT))
-    for line in re.findall(r"^warpmill (.*?)(?: +#.*)?$", "".join(blocks_of("sh", page)), re.MULTILINE):
-        if line.startswith(("bench", "tune")) == (device == "cuda"):
-            assert cli(line, **MOCK_COMPILER if line.startswith("bundle") else {})
 
 
 def test_the_list_of_shapes_in_the_docs(tmp_path):

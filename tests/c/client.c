@@ -52,7 +52,7 @@ static wm_status first_failure(wm_status a, wm_status b) { return a ? a : b; }
 #define PLAN(name) wm_##name##_plans(&x, NULL, j->arch, &(wm_plan_info)WM_INIT(wm_plan_info), 1, &(size_t){0})
 #define RUN(name) (j->arch ? first_failure(PLAN(name), COMPILE(name)) : wm_##name(&x, j->options, NULL))
 #define RUN_IN_WORKSPACE(name)                                                                                         \
-    (x.workspace = j->at->workspace, status = wm_##name##_workspace(&x, j->options, &x.workspace_bytes),                     \
+    (x.workspace = j->at->workspace, status = wm_##name##_workspace(&x, j->options, &x.workspace_bytes),               \
      status ? status : RUN(name))
 
 static wm_status fp8_gemm(const job *j) {
