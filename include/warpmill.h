@@ -94,7 +94,8 @@ typedef struct {
 
 enum {
     /* Launch without programmatic dependent launch. With it, a kernel sets itself up while its predecessor in the
-     * stream ends, and waits for that one before it reads or writes any tensor. */
+     * stream ends, and waits for that one before it reads or writes any tensor. An sm_budget that leaves SMs free
+     * implies this flag. */
     WM_NO_PDL = 1 << 0,
     /* The caller's word that no work still queued on the stream writes `b`, so it may be loaded before that wait. */
     WM_CONSTANT_WEIGHTS = 1 << 1,
