@@ -70,6 +70,7 @@ def test_processes_racing_on_a_cold_cache(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("much_memory")
 def test_processes_racing_on_a_cold_cache_get_right_results(tmp_path):
     def bench(_):
         return cli("bench fp8-gemm --m 1 --n 64 --k 128 --device cuda", WARPMILL_CACHE_DIR=tmp_path / "new")
