@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
-from gemm_problems import TYPES, random_matrices
+from gemm_problems import TYPES
 
 import warpmill
 
@@ -57,7 +57,9 @@ class ConvProblem:
 
     def __init__(self, shape):
         self.shape = shape
-        self.x, self.w, self.y = (random_matrices(TYPES[shape.dtype], *s).permute(0, 3, 1, 2) for s in shape.tensors)
+        # Each is drawn afresh. If x and y shared their values, a wgrad would sum squares and overflow FP16.
+        drawn = (torch.randn(size, dtype=TYPES[shape.dtype], device="cuda") for size in shape.tensors)
+        self.x, self.w, self.y = (tensor.permute(0, 3, 1, 2) for tensor in drawn)
         self.function, self.inputs, self.d = {
             "fprop": (warpmill.conv2d, (self.x, self.w), self.y),
             "dgrad": (warpmill.conv2d_dgrad, (self.x.shape, self.w, self.y), self.x),

@@ -18,7 +18,7 @@ NEEDS_GPU = r"warpmill (bench|tune)|python bench/|--device cuda|compute-sanitize
 CHANGES = {
     "warpmill bundle": f"WARPMILL_NVRTC='{MOCK_COMPILER['WARPMILL_NVRTC']}' warpmill bundle",
     "/usr/local": "prefix",
-    "suite.py results.json": "suite.py results.json --only bf16_dense",
+    "suite.py results.json": "suite.py results.json --only bf16_dense conv2d",
     "sweep.py": "sweep.py --every 50 --plans 4",
     "fit_cost.py": "fit_cost.py --folds 0",
 }
