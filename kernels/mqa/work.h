@@ -88,12 +88,9 @@ WM_INLINE share find_share_of_few(const wm_mqa_params *p) {
     const i32 lane = lane_index();
     const i32 own = lane < team_count(p) ? cost_of(team_at(p, lane)) : 0;
     const i32 total = (i32)__reduce_add_sync(~0U, (u32)own), start = (i32)start_of_run(total, blockIdx.x);
-    i32 through = own;
-    WM_UNROLL
-    for (i32 gap = 1; gap < 32; gap *= 2) {
-        const i32 earlier = __shfl_up_sync(~0U, through, gap);
-        through += lane >= gap ? earlier : 0;
-    }
+    u32 sum = (u32)own;
+    WM_RUNNING_SUM(sum);
+    const i32 through = (i32)sum;
     const i32 number = __popc(__ballot_sync(~0U, through <= start));
     return {start_of_run(total, blockIdx.x + 1) - start, number, start - WM_FROM(through - own, number)};
 }

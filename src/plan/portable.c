@@ -87,7 +87,7 @@ static i32 blocks_that_fit(const wm_device *device, const wm_spec *spec) {
 /* A call with groups of rows launches blocks for the most tiles it could have, and the GPU crowds those that find work
  * onto some of the SMs. So each block asks for enough memory to keep out all that the likely waves do not need. */
 static i32 limit_resident_blocks(const wm_problem *problem, const wm_device *device, i32 fitting, wm_plan *plan) {
-    if (wm_is_dense(problem->layout) || wm_groups_k(problem->layout) || problem->layout == LAYOUT_TABLE)
+    if (wm_rows_are_known(problem) || problem->layout == LAYOUT_TABLE)
         return fitting;
     const double per_sm = fmax(1, wm_portable_likely_tiles(problem, &plan->config) / device->sms);
     const i32 needed = (i32)ceil(per_sm / ceil(per_sm / fitting));

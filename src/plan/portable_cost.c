@@ -23,11 +23,9 @@ static step_cost cost_of_step(const wm_problem *p, const wm_spec *spec) {
     return (step_cost){multiply_ns + 0.5 * copy_ns, fmax(multiply_ns + 1.5 * copy_ns + 80, 700.0 / (spec->depth - 1))};
 }
 
-static bool rows_are_known(const wm_problem *p) { return wm_is_dense(p->layout) || wm_groups_k(p->layout); }
-
 double wm_portable_likely_tiles(const wm_problem *p, const wm_config *c) {
     const double across = (double)p->groups * wm_ceil_div(p->n, c->tile_n);
-    if (rows_are_known(p))
+    if (wm_rows_are_known(p))
         return across * wm_ceil_div(p->m, c->tile_m);
     /* If rows choose their groups at random, a group's size deviates by its square root. */
     double down = 0;
@@ -41,7 +39,7 @@ void wm_portable_estimate(const wm_problem *p, const wm_device *device, i32 resi
     if (wm_is_empty(p))
         return;
     const wm_config *c = &plan->config;
-    const bool is_dense = rows_are_known(p);
+    const bool is_dense = wm_rows_are_known(p);
     const step_cost step = cost_of_step(p, &plan->spec);
     const double tiles = wm_portable_likely_tiles(p, c), sms = wm_usable_sms(p, device);
     const double steps = wm_ceil_div(wm_group_depth(p), wm_portable_shape_of(plan->spec).step_depth);

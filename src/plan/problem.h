@@ -53,5 +53,7 @@ static inline i32 wm_group_depth(const wm_problem *p) {
     return wm_groups_k(p->layout) || p->layout == LAYOUT_K_SHARES ? wm_ceil_div(p->k, wm_max(1, p->groups)) : p->k;
 }
 
+/* Whether m is every group's rows, so that no index decides them. */
+static inline bool wm_rows_are_known(const wm_problem *p) { return wm_is_dense(p->layout) || wm_groups_k(p->layout); }
 static inline bool wm_is_empty(const wm_problem *p) { return p->m == 0 || p->n == 0 || p->groups == 0; }
 static inline bool wm_quantizes(const wm_problem *p) { return p->scaling == SCALING_BLOCKS && p->a_type == TYPE_BF16; }

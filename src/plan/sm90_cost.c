@@ -125,7 +125,7 @@ static column column_of(const model *m) {
     const wm_problem *p = m->problem;
     const bool is_masked = p->layout == LAYOUT_MASKED;
     column sum = {0};
-    if (wm_is_dense(p->layout) || wm_groups_k(p->layout)) {
+    if (wm_rows_are_known(p)) {
         add_segment(m, p->m, p->groups, &sum);
         return sum;
     }
