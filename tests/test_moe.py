@@ -14,6 +14,7 @@ CASES = {
     "plain": Case(),
     "one_token": Case(1, 8, 64, 256, 128),
     "many_rows": Case(700, 4, 4, 520, 384, beta=1.0, limit=7.0, factor=2.5),
+    "many_aligned_rows": Case(700, 4, 4, 528, 384, beta=1.0, limit=7.0, factor=2.5),
     "many_choices": Case(9, 35, 40, 144, 128),
     "many_experts": Case(600, 9, 4096, 16, 16),
     "fp8_in": Case(x_type=E4M3, index_type=torch.int64, weights_type=BF16, out_type=FP32),
@@ -58,11 +59,10 @@ def test_every_tile_of_both_gemms(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["many_rows", "masked", "expert_map"])
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("name", ["many_aligned_rows", "masked", "expert_map"])
 def test_the_gate_gives_the_same_bits_inside_the_first_gemm(name):
     layer = Layer(CASES[name], "cuda", False)
-    if not any(plan.startswith(GATED) for plan in layer.plans()):
-        pytest.skip("only Hopper's own kernel has the gate in its epilogue")
     apart = layer.run(plan="skinny:16x64;")
     assert all(same_bits(layer.run(plan=f"{GATED},pair={pair};", sm_budget=4), apart) for pair in range(3))
 
