@@ -11,7 +11,7 @@ import torch
 from programs import MOCK_COMPILER, PAGES, ROOT, blocks_of, run
 from test_prepare import LATENT
 
-# These set the tests up or start them, so .ci/run runs them.
+# These set the tests up or start them, so they cannot be run from here.
 AROUND_THE_TESTS = r"make (run|test)\b|pip install |for card in .* make test "
 NEEDS_GPU = r"warpmill (bench|tune)|python bench/|--device cuda|compute-sanitizer|_example$"
 # What would take minutes, or leave the copy.
@@ -94,7 +94,8 @@ def run_page(page, tree, with_gpu):
         save_tiny_model(tree / "HuggingFaceTB/SmolLM2-135M-Instruct")
     before = {name: contents_of(tree / name) for name in RESULTS[page]}
     for line in commands_of(page, with_gpu):
-        run("sh", "-ec", re.sub("|".join(map(re.escape, CHANGES)), lambda found: CHANGES[found[0]], line))
+        printed = run("sh", "-ec", re.sub("|".join(map(re.escape, CHANGES)), lambda found: CHANGES[found[0]], line))
+        assert printed or not line.startswith("warpmill ")
     return [name for name in RESULTS[page] if contents_of(tree / name) != before[name]]
 
 
