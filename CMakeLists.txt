@@ -90,7 +90,8 @@ foreach(family IN LISTS families)
   endif()
 endforeach()
 foreach(name base/device base/error base/hash base/locks base/structs base/text base/warning cpu/gemm cpu/index
-             cpu/quantize cpu/threads driver/driver driver/share driver/tensor_map exec/call exec/choices exec/gpu exec/run
+             cpu/quantize cpu/threads driver/capture driver/driver driver/share driver/tensor_map exec/call exec/choices
+             exec/gpu exec/run
              families/add_parts families/quantize families/upload ops/conv2d/lower ops/fp8_gemm/lower ops/gemm/lower
              ops/grouped_gemm/lower ops/prenorm_gemm/lower shapes/describe)
   list(APPEND support_files "${PROJECT_SOURCE_DIR}/src/${name}.c")

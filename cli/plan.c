@@ -65,7 +65,7 @@ wm_status run_plan(const request *r) {
     const char *arch = choose_arch(r);
     for (size_t i = 0; i < r->shape.m_count; i++) {
         wm_call call;
-        WM_TRY(wm_lower_for_gpu(&r->shape, r->shape.ms[i], &call));
+        WM_TRY(wm_lower_for_gpu(&r->shape, r->shape.ms[i], wm_aim_to_plan(arch), &call));
         WM_TRY(print_kernels(r, r->shape.ms[i], &call, arch));
         WM_TRY(visit_places(r, &call, arch, false));
     }
@@ -76,7 +76,7 @@ wm_status run_compile(const request *r) {
     const char *arch = choose_arch(r);
     for (size_t i = 0; i < r->shape.m_count; i++) {
         wm_call call;
-        WM_TRY(wm_lower_for_gpu(&r->shape, r->shape.ms[i], &call));
+        WM_TRY(wm_lower_for_gpu(&r->shape, r->shape.ms[i], wm_aim_to_plan(arch), &call));
         wm_kernel_info kernel = WM_INIT(wm_kernel_info);
         struct timespec start, end;
         clock_gettime(CLOCK_MONOTONIC, &start);

@@ -116,7 +116,7 @@ wm_status run_tune(const request *r) {
     race one = {.takes_all = r->lists_all};
     wm_call call = {.places = 0};
     for (size_t i = 0; i < r->shape.m_count; i++) {
-        WM_TRY(wm_lower_for_gpu(&r->shape, r->shape.ms[i], &call));
+        WM_TRY(wm_lower_for_gpu(&r->shape, r->shape.ms[i], wm_aim_to_plan("sm_90a"), &call));
         if (wm_step_in_place(&call, 0)->is_idle)
             return WM_INVALID("%s is 0: an empty problem has nothing to tune", empty_flag(&r->shape));
     }

@@ -230,12 +230,12 @@ static wm_status open_workload(const request *r, int64_t m, workload *w) {
                     .run = wm_describe_operands(shape, m, WM_CUDA, index),
                     .weight_copies = 1};
     w->host.workspace_bytes = w->run.workspace_bytes = 0;
-    WM_TRY(wm_lower_shape(shape, &w->host, &shape->options, TO_PLAN, &w->on_host));
+    WM_TRY(wm_lower_shape(shape, &w->host, &shape->options, (wm_aim){.purpose = TO_PLAN}, &w->on_host));
     const wm_status found = r->uses_cpu ? WM_NO_DEVICE : wm_gpu_get(index, &gpu);
     if (found != WM_OK && !r->uses_cpu && r->device)
         return found;
     WM_TRY(make_host_data(shape, m, w));
-    WM_TRY(wm_lower_shape(&as_segments, &w->host, NULL, TO_PLAN, &w->on_host));
+    WM_TRY(wm_lower_shape(&as_segments, &w->host, NULL, (wm_aim){.purpose = TO_PLAN}, &w->on_host));
     if (found != WM_OK) {
         w->run = w->host;
         fill_table(w, &w->run);
@@ -274,7 +274,7 @@ wm_status each_workload(const request *r, wm_status (*use)(workload *w, void *co
 wm_status lower_workload(const workload *w, wm_call *call) {
     wm_operands x = w->run;
     x.workspace_bytes = INT64_MAX;
-    return wm_lower_shape(w->shape, &x, &w->options, TO_PLAN, call);
+    return wm_lower_shape(w->shape, &x, &w->options, (wm_aim){.purpose = TO_PLAN}, call);
 }
 
 wm_status plan_workload(workload *w, i32 place, wm_plan_info *plan) {
@@ -299,7 +299,7 @@ wm_status run_workload(void *context, int number, void *stream) {
     const workload *w = context;
     const wm_operands x = with_weight_copy(w, number % w->weight_copies);
     wm_call call;
-    WM_TRY(wm_lower_shape(w->shape, &x, &w->options, TO_RUN, &call));
+    WM_TRY(wm_lower_shape(w->shape, &x, &w->options, (wm_aim){.purpose = TO_RUN}, &call));
     return wm_run_call(&call, stream);
 }
 

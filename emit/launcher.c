@@ -48,7 +48,7 @@ static wm_status lower(const wm_emitted_call *given, wm_purpose purpose, wm_call
     x.beta = given->beta;
     x.workspace = purpose == TO_RUN ? given->workspace : NULL;
     x.workspace_bytes = purpose == TO_RUN && shape.kind != FP8_GEMM ? given->workspace_bytes : 0;
-    WM_TRY(wm_lower_shape(&shape, &x, &shape.options, purpose, call));
+    WM_TRY(wm_lower_shape(&shape, &x, &shape.options, (wm_aim){.purpose = purpose}, call));
     /* There may be no other plan than one that streams, so a missing workspace is refused, not worked round. */
     wm_problem *problem = &call->steps[call->count - 1].problem;
     problem->terms.workspace_bytes =

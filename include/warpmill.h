@@ -96,7 +96,7 @@ typedef struct {
 enum {
     /* Launch without programmatic dependent launch. With it, a kernel sets itself up while its predecessor in the
      * stream ends, and waits for that one before it reads or writes any tensor. An sm_budget that leaves SMs free
-     * implies this flag. */
+     * implies this flag. In a graph, so does a predecessor that is neither Warpmill's nor launched that way itself. */
     WM_NO_PDL = 1 << 0,
     /* The caller's word that no work still queued on the stream writes `b`, so it may be loaded before that wait. */
     WM_CONSTANT_WEIGHTS = 1 << 1,
@@ -403,9 +403,11 @@ enum {
  * SiLU is g * sigmoid(alpha * g). A w1 of I rows has no gate, and then h is activation(g).
  *
  * g, u and y are rounded to BF16, but stay in FP32 if x and the weights are FP16. With FP8 weights, x and h are
- * quantised as by wm_fp8_gemm. With others, both are rounded to the weights' type.
+ * quantised as by wm_fp8_gemm. With others, both are rounded to the weights' type. Hopper has a more exact way for few
+ * tokens, which rounds neither g nor u and quantises nothing. WM_BATCH_INVARIANT rules that way out.
+ *
  * An id of -1 or E is skipped, and so is an expert that expert_map sends to -1; a token with no expert gets zeros. Any
- * other id or place that is out of range makes its token NaN. It takes four to six kernels.
+ * other id or place that is out of range makes its token NaN.
  *
  * With `counts` in place of the routing, x and out are [G, M, H], and the first counts[g] rows of out[g] get expert
  * g's y, in out's type and with no factor. Its other rows are treated as by wm_fp8_gemm.
@@ -433,12 +435,16 @@ typedef struct {
     wm_tensor bias1, bias2; /* optional; [G, 2 * I] or with no gate [G, I], and [G, H]; BF16, FP16 or FP32 */
     wm_tensor static_x_scale, static_h_scale; /* optional, as static_scale in wm_fp8_gemm_args */
     int64_t activation;                       /* WM_SILU, which 0 stands for, WM_GELU, WM_GELU_TANH or WM_RELU2 */
+    /* In place of topk_ids and topk_weights, the arguments from which wm_route would make them, with a factor of 1. */
+    wm_tensor logits, ranking_bias;
+    int64_t top_k, groups, top_groups;
+    uint64_t route_flags;
 } wm_moe_args;
 
 /* A plan in `options` is "FIRST;SECOND", for the two GEMMs. Either may be empty. */
 WM_API wm_status wm_moe(const wm_moe_args *args, const wm_options *options, void *stream);
 
-/* It depends on the types and sizes alone. With FP8 weights it is about T * top_k * (H + I + 2 * max(H, 2 * I)). */
+/* It depends on the card, and on the arguments as wm_moe_plans looks at them. It never falls as T grows. */
 WM_API wm_status wm_moe_workspace(const wm_moe_args *args, const wm_options *options, int64_t *bytes);
 
 /* ---- Routing ---- */

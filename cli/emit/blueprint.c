@@ -52,7 +52,7 @@ static wm_status add_plan(const wm_plan *plan, blueprint *r) {
 static wm_status lower_one_step(const wm_shape *shape, int64_t m, wm_call *call) {
     wm_operands x = wm_describe_operands(shape, m, WM_CUDA, 0);
     x.workspace_bytes = shape->kind == FP8_GEMM ? 0 : x.workspace_bytes;
-    return wm_lower_shape(shape, &x, &shape->options, TO_PLAN, call);
+    return wm_lower_shape(shape, &x, &shape->options, (wm_aim){.purpose = TO_PLAN}, call);
 }
 
 static wm_status add_call(const wm_target *target, const wm_shape *shape, int64_t m, blueprint *r) {

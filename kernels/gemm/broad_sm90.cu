@@ -3,11 +3,14 @@
  *
  * 16-bit types and TF32 add up in the tensor cores, with the next strip always queued behind the running one. FP8 is
  * promoted after each strip, as in tall_sm90.cu. */
+#include "parts/gated_epilogue.h"
 #include "parts/promotion.h"
 #include "parts/split_k.h"
 #include "ptx/wgmma.h"
 
 enum { PROMOTES = wm_is_fp8(SPEC.b_type), DEFERS_STORES = FRAME.defers_stores, PAIRS = SUMS / 2 };
+/* The gate needs registers of its own, so a part of the widest tile does not wait. */
+enum { WAITING = !IS_GATED ? PAIRS : DEFERS_STORES ? wm_min(PAIRS, 48) : 0 };
 
 typedef struct {
     float sums[SUMS];
@@ -21,12 +24,17 @@ typedef struct {
 } consumer;
 
 /* The registers move down after each round, so that one copy of this code serves them all. */
-WM_INLINE void store_deferred_round(const block *b, consumer *c) {
-    store_round(b, queue_peek(b, c->turn - 1), b->warp * 16, c->stored_cols, c->pairs, &c->stores);
-    c->stored_cols += ROUND_COLS;
+WM_INLINE void store_next_round(const block *b, consumer *c, u32 turn) {
+    enum { WORDS = IS_GATED ? (i32)GATED_ROUND_WORDS : ROUND_COLS / 4 };
+    const wm_tile tile = queue_peek(b, turn);
+    if constexpr (IS_GATED)
+        store_gated_round(&b->p->gemm, tile, b->warp * 16, (u32)c->stored_cols / (4 * WORDS), c->pairs);
+    else
+        store_round(b, tile, b->warp * 16, c->stored_cols, c->pairs, &c->stores);
+    c->stored_cols += 4 * WORDS;
     WM_UNROLL
-    for (i32 i = ROUND_COLS / 4; i < PAIRS; i++)
-        c->pairs[i - ROUND_COLS / 4] = c->pairs[i];
+    for (i32 i = WORDS; i < WAITING; i++)
+        c->pairs[i - WORDS] = c->pairs[i];
 }
 
 WM_INLINE void finish_previous_tile(const block *b, consumer *c) {
@@ -35,7 +43,7 @@ WM_INLINE void finish_previous_tile(const block *b, consumer *c) {
     if constexpr (DEFERS_STORES) {
         WM_ROLLED
         while (c->stored_cols < PIECE_COLS)
-            store_deferred_round(b, c);
+            store_next_round(b, c, c->turn - 1);
     }
     __syncwarp();
     queue_release(b, c->turn - 1, lane_index() == 0);
@@ -43,8 +51,7 @@ WM_INLINE void finish_previous_tile(const block *b, consumer *c) {
 
 WM_INLINE u32 wait_for_stage(const block *b, ring r) {
     ring_wait_full(b, r);
-    if (HAS_COPIERS)
-        shared_fence_for_async();
+    ring_fence();
     return r.stage * (STAGE_BYTES / 16);
 }
 
@@ -63,7 +70,7 @@ WM_INLINE void multiply_in_place(const block *b, consumer *c, i32 strips) {
         c->r = ring_next(b, c->r);
         if constexpr (DEFERS_STORES)
             if (c->stored_cols < PIECE_COLS)
-                store_deferred_round(b, c);
+                store_next_round(b, c, c->turn - 1);
     } while (++strip < strips);
     wgmma_finish(c->sums);
     ring_release(c->releases, running);
@@ -122,6 +129,16 @@ WM_INLINE void finish_tile(const block *b, consumer *c) {
         return;
     if (SPEC.streams && uniform(tile.slot)) {
         store_part(b, tile, c->sums);
+    } else if constexpr (IS_GATED) {
+        enum { AT_ONCE = PAIRS - WAITING };
+        narrow_for_gate(c->sums, c->pairs);
+        WM_UNROLL
+        for (i32 i = 0; i < AT_ONCE; i += GATED_ROUND_WORDS)
+            store_gated_round(&b->p->gemm, tile, b->warp * 16, i / GATED_ROUND_WORDS, c->pairs + i);
+        WM_UNROLL
+        for (i32 i = 0; i < WAITING; i++)
+            c->pairs[i] = c->pairs[AT_ONCE + i];
+        c->stored_cols = 4 * AT_ONCE;
     } else if constexpr (DEFERS_STORES) {
         add_extras(&b->p->gemm, tile, b->warp * 16, c->sums);
         WM_UNROLL

@@ -3,6 +3,7 @@
 #pragma once
 #include "parts/channels.h"
 #include "parts/copiers.h"
+#include "parts/gatherers.h"
 #include "parts/im2col_loader.h"
 #include "parts/quantizer.h"
 #include "parts/scale_loaders.h"
@@ -38,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(FRAME.threads, FRAME.resident)
     /* Nobody may use a barrier, here or in the other block of a pair, before it is initialised. */
     __syncthreads();
     if (PAIR)
-        cluster_sync();
+        MAY_CLAIM ? cluster_share_memory() : cluster_sync();
 
     if (helper < 0) {
         if (FRAME.consumer_registers)
@@ -55,6 +56,9 @@ extern "C" __global__ void __launch_bounds__(FRAME.threads, FRAME.resident)
                 SPEC.pass ? load_windows(&b) : load_operands(&b);
         } else if (helper == 2) {
             schedule_tiles(&b);
+        } else if constexpr (GATHERS) {
+            if (helper == 3 || GATHERERS == 2)
+                gather_rows(&b, GATHERERS == 2 && helper == 1);
         } else if (helper == 1) {
             if constexpr (HAS_B_SCALES)
                 load_scales(&b, false);

@@ -33,6 +33,7 @@ WM_INLINE void multiply_strip(const block *b, ring r, releaser releases, i32 str
     const u32 operands = ring_operands(b, r);
     float scratch[STRIP_PARTS][SUMS];
     ring_wait_full(b, r);
+    ring_fence();
     WM_UNROLL
     for (i32 part = 0; part < STRIP_PARTS; part++)
         wgmma_start_part(scratch[part], wgmma_address(operands + A_BYTES + b->warp / 4 * SLAB_ROWS * LINE_BYTES),

@@ -64,6 +64,8 @@ WM_INLINE void multiply_strip(const block *b, consumer *c, i32 strip, i32 pieces
     const u32 stage = r.stage * (STAGE_BYTES / 16);
     if (is_first || (!is_long && !c->is_ready))
         ring_wait_full(b, r);
+    if (is_first || !is_long)
+        ring_fence();
 
     wgmma_start_part(c->scratch, c->a + stage, c->b + stage, 0, STRIP_PARTS);
     if (is_first) {
@@ -94,6 +96,8 @@ WM_INLINE void multiply_strip(const block *b, consumer *c, i32 strip, i32 pieces
         c->is_ready = ring_is_full(b, c->r);
     else if (pieces == 2 && !is_first && !IS_GATED ? !stores_early : strip < b->last)
         ring_wait_full(b, c->r);
+    if (is_long)
+        ring_fence();
     wgmma_finish(c->scratch);
     if (SCALE_COLS > 1)
         ring_release(c->releases, r);
@@ -122,6 +126,7 @@ WM_INLINE void multiply_half_tile(const block *b, consumer *c) {
     for (i32 i = 0; i < SUMS; i++)
         c->late[i] = 0;
     ring_wait_full(b, c->r);
+    ring_fence();
     c->is_ready = true;
     WM_ROLLED
     for (i32 strip = b->first; strip <= b->last; strip++)

@@ -1,4 +1,4 @@
-/* Sorts the slots by expert, and copies each token's activations to its rows.
+/* Sorts the slots by expert, and copies each token's activations to its rows, or lists each row's token.
  *
  * Every block counts all the slots for itself, so none waits for another and nothing has to be cleared. It then knows
  * where its own tokens' rows start. Their order within that share varies, which changes no result. */
@@ -10,21 +10,37 @@ enum { WARPS = DISPATCH_THREADS / 32, LOADED_AT_ONCE = 8 };
 /* For each expert: its slots in the blocks before this one, its other slots, and this block's next row. */
 __shared__ i32 earlier[MOST_EXPERTS], later[MOST_EXPERTS], next_row[MOST_EXPERTS];
 
-WM_INLINE i32 id_of_slot(const wm_dispatch_params *p, wm_divisor top_k, u32 slot) {
-    const u32 token = wm_divide(slot, top_k);
-    return wm_get_index(&p->ids, (i32)token, (i32)(slot - token * top_k.value));
+/* The usual case needs far fewer instructions. */
+WM_INLINE void count_plain_ids(const wm_slots *s, u32 slots, u32 own_first) {
+    for (u32 first = threadIdx.x; first < slots; first += LOADED_AT_ONCE * DISPATCH_THREADS) {
+        u32 ids[LOADED_AT_ONCE];
+        WM_UNROLL
+        for (u32 i = 0; i < LOADED_AT_ONCE; i++)
+            ids[i] =
+                first + i * DISPATCH_THREADS < slots ? ((const u32 *)s->ids.data + first)[i * DISPATCH_THREADS] : ~0U;
+        WM_UNROLL
+        for (u32 i = 0; i < LOADED_AT_ONCE; i++)
+            if (ids[i] < (u32)s->experts)
+                atomicAdd(first + i * DISPATCH_THREADS < own_first ? &earlier[ids[i]] : &later[ids[i]], 1);
+    }
 }
 
 WM_INLINE void count_slots(const wm_dispatch_params *p, wm_divisor top_k, u32 own_first) {
-    const u32 slots = (u32)p->tokens * top_k.value;
+    const wm_view *ids = &p->slots.ids;
+    const u32 slots = (u32)p->slots.tokens * top_k.value;
+    if (ids->type == TYPE_INT32 && ids->col_stride == 1 && ids->row_stride == top_k.value &&
+        !p->slots.expert_map.type) {
+        count_plain_ids(&p->slots, slots, own_first);
+        return;
+    }
     for (u32 first = threadIdx.x; first < slots; first += LOADED_AT_ONCE * DISPATCH_THREADS) {
         i32 experts[LOADED_AT_ONCE];
         WM_UNROLL
         for (u32 i = 0, slot = first; i < LOADED_AT_ONCE; i++, slot += DISPATCH_THREADS)
-            experts[i] = slot < slots ? id_of_slot(p, top_k, slot) : -1;
+            experts[i] = slot < slots ? wm_id_of_slot(&p->slots, top_k, slot) : -1;
         WM_UNROLL
         for (u32 i = 0; i < LOADED_AT_ONCE; i++)
-            experts[i] = wm_local_expert(p, experts[i]);
+            experts[i] = wm_local_expert(&p->slots, experts[i]);
         WM_UNROLL
         for (u32 i = 0; i < LOADED_AT_ONCE; i++)
             if (experts[i] >= 0)
@@ -42,7 +58,7 @@ WM_INLINE void place_experts(const wm_dispatch_params *p, i32 first) {
     }
     rows = __reduce_add_sync(~0U, rows);
     segments = __reduce_add_sync(~0U, segments);
-    const i32 count = expert < p->experts ? earlier[expert] + later[expert] : 0;
+    const i32 count = expert < p->slots.experts ? earlier[expert] + later[expert] : 0;
     const u32 used = __ballot_sync(~0U, count > 0);
     u32 end = (u32)count;
     WM_RUNNING_SUM(end);
@@ -54,7 +70,7 @@ WM_INLINE void place_experts(const wm_dispatch_params *p, i32 first) {
         p->expert_of_segment[segment] = expert;
     }
     rows += (i32)WM_FROM(end, 31);
-    const bool is_last = blockIdx.x == 0 && first + 32 >= p->experts;
+    const bool is_last = blockIdx.x == 0 && first + 32 >= p->slots.experts;
     for (i32 spare = segments + __popc(used) + lane; is_last && spare <= p->segments; spare += 32) {
         p->offsets[spare] = rows;
         p->expert_of_segment[spare] = SKIPPED;
@@ -62,22 +78,57 @@ WM_INLINE void place_experts(const wm_dispatch_params *p, i32 first) {
 }
 
 WM_INLINE i32 row_of_choice(const wm_dispatch_params *p, i32 token, i32 choice) {
-    return choice < p->top_k ? p->row_of_slot[token * p->top_k + choice] : SKIPPED;
+    return choice < p->slots.top_k ? p->slots.row_of_slot[token * p->slots.top_k + choice] : SKIPPED;
 }
 
 WM_INLINE void copy_piece(const wm_dispatch_params *p, wm_place at) {
     i32 mine = row_of_choice(p, at.row, lane_index());
     const loaded_run loaded = load_run(&p->rows.from, at);
     finished_run run = SPEC.weights_type ? finished_run{} : convert_run(&p->rows, at, &loaded, 1);
-    for (i32 next = 32; next - 32 < p->top_k; mine = row_of_choice(p, at.row, next + lane_index()), next += 32)
+    for (i32 next = 32; next - 32 < p->slots.top_k; mine = row_of_choice(p, at.row, next + lane_index()), next += 32)
         for (u32 left = __ballot_sync(~0U, mine >= 0); left; left &= left - 1) {
             const i32 lane = WM_LOWEST_BIT(left);
             if (SPEC.weights_type)
-                run = convert_run(
-                    &p->rows, at, &loaded,
-                    wm_load(p->weights.data, wm_offset(&p->weights, 0, at.row, next - 32 + lane), SPEC.weights_type));
+                run =
+                    convert_run(&p->rows, at, &loaded,
+                                wm_load(p->slots.weights.data,
+                                        wm_offset(&p->slots.weights, 0, at.row, next - 32 + lane), SPEC.weights_type));
             store_run(&p->rows, {0, WM_FROM(mine, lane), at.col, at.valid}, &run);
         }
+}
+
+/* Its scale goes to each of the token's rows, so that the GEMM need not gather single words. */
+WM_INLINE void store_for_gathering(const wm_dispatch_params *p, wm_place at, const finished_run *run) {
+    enum { LANES = SCALE_DEPTH / RUN_ITEMS };
+    if (at.valid <= 0)
+        return;
+    store_words(vector_at(&p->rows.to, TO_TYPE, at), run->words, TO_WORDS);
+    WM_ROLLED
+    for (i32 choice = lane_index() % LANES; IS_SCALED && choice < p->slots.top_k; choice += LANES) {
+        const i32 row = row_of_choice(p, at.row, choice);
+        if (row >= 0)
+            store_scale(&p->rows, {0, row, at.col}, run->scale);
+    }
+}
+
+/* A warp loads several pieces at once, as it has no other stores to hide their latency. */
+WM_INLINE void copy_tokens(const wm_dispatch_params *p, u32 first_token, u32 tokens, u32 pieces) {
+    enum { AT_ONCE = FROM_BYTES == 4 ? 1 : 2 };
+    for (u32 first = threadIdx.x / 32; first < tokens * pieces; first += AT_ONCE * WARPS) {
+        wm_place at[AT_ONCE];
+        loaded_run loaded[AT_ONCE];
+        WM_UNROLL
+        for (u32 i = 0, piece = first; i < AT_ONCE; i++, piece += WARPS) {
+            const i32 col = (i32)(piece % pieces) * WARP_ITEMS + lane_index() * RUN_ITEMS;
+            at[i] = {0, (i32)(first_token + piece / pieces), col, piece < tokens * pieces ? p->rows.cols - col : 0};
+            loaded[i] = load_run(&p->rows.from, at[i]);
+        }
+        WM_UNROLL
+        for (u32 i = 0; i < AT_ONCE; i++) {
+            const finished_run run = convert_run(&p->rows, at[i], &loaded[i], 1);
+            store_for_gathering(p, at[i], &run);
+        }
+    }
 }
 
 /* All blocks move along the columns together, so that each sector of the scales is filled while it is in L2. */
@@ -90,36 +141,48 @@ WM_INLINE void prefetch_piece(const wm_dispatch_params *p, wm_place at) {
     prefetch_to_l2_if(at.valid > 0, (const char *)p->rows.from.data + wm_offset_of(&p->rows.from, at) * FROM_BYTES);
 }
 
+/* `at` is the warp's first piece. */
+WM_INLINE void copy_to_slots(const wm_dispatch_params *p, u32 first_token, u32 tokens, u32 pieces, wm_place at) {
+    for (u32 piece = threadIdx.x / 32; piece < tokens * pieces; piece += WARPS) {
+        const wm_place next = place_of_piece(p, first_token, tokens, piece + WARPS);
+        prefetch_piece(p, next);
+        copy_piece(p, at);
+        at = next;
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(DISPATCH_THREADS)
     warpmill_kernel(const __grid_constant__ wm_dispatch_params p) {
-    const u32 first_token = (u32)((u64)p.tokens * blockIdx.x / gridDim.x),
-              end_token = (u32)((u64)p.tokens * (blockIdx.x + 1) / gridDim.x);
+    const u32 first_token = (u32)((u64)p.slots.tokens * blockIdx.x / gridDim.x),
+              end_token = (u32)((u64)p.slots.tokens * (blockIdx.x + 1) / gridDim.x);
     const u32 pieces = (u32)wm_ceil_div(p.rows.cols, WARP_ITEMS);
-    const wm_divisor top_k = wm_divisor_of((u32)p.top_k);
-    for (i32 expert = (i32)threadIdx.x; expert < p.experts; expert += DISPATCH_THREADS)
+    const wm_divisor top_k = wm_divisor_of((u32)p.slots.top_k);
+    for (i32 expert = (i32)threadIdx.x; expert < p.slots.experts; expert += DISPATCH_THREADS)
         earlier[expert] = later[expert] = 0;
     __syncthreads();
     wait_for_previous_kernel();
     let_next_kernel_start();
 
-    wm_place at = place_of_piece(&p, first_token, end_token - first_token, threadIdx.x / 32);
-    prefetch_piece(&p, at);
+    const wm_place at = place_of_piece(&p, first_token, end_token - first_token, threadIdx.x / 32);
+    if (SPEC.copies != COPIES_NOTHING)
+        prefetch_piece(&p, at);
     count_slots(&p, top_k, first_token * top_k.value);
     __syncthreads();
-    for (i32 first = (i32)threadIdx.x / 32 * 32; first < wm_max(1, p.experts); first += DISPATCH_THREADS)
+    for (i32 first = (i32)threadIdx.x / 32 * 32; first < wm_max(1, p.slots.experts); first += DISPATCH_THREADS)
         place_experts(&p, first);
     __syncthreads();
     for (u32 slot = first_token * top_k.value + threadIdx.x; slot < end_token * top_k.value; slot += DISPATCH_THREADS) {
-        const i32 expert = wm_local_expert(&p, id_of_slot(&p, top_k, slot));
-        p.row_of_slot[slot] = expert >= 0 ? atomicAdd(&next_row[expert], 1) : expert;
+        const i32 expert = wm_local_expert(&p.slots, wm_id_of_slot(&p.slots, top_k, slot));
+        const i32 row = p.slots.row_of_slot[slot] = expert >= 0 ? atomicAdd(&next_row[expert], 1) : expert;
+        if (SPEC.copies != COPIES_TO_SLOTS && row >= 0)
+            p.token_of_row[row] = (i32)wm_divide(slot, top_k);
         if (expert == BAD_EXPERT)
-            wm_report(p.status, BAD_ID);
+            wm_report(p.slots.status, BAD_ID);
     }
-    __syncthreads(); /* The block's rows are all known. */
-    for (u32 piece = threadIdx.x / 32; piece < (end_token - first_token) * pieces; piece += WARPS) {
-        const wm_place next = place_of_piece(&p, first_token, end_token - first_token, piece + WARPS);
-        prefetch_piece(&p, next);
-        copy_piece(&p, at);
-        at = next;
-    }
+    if (SPEC.copies != COPIES_NOTHING)
+        __syncthreads(); /* The block's rows are all known. */
+    if (SPEC.copies == COPIES_TO_TOKENS)
+        copy_tokens(&p, first_token, end_token - first_token, pieces);
+    else if (SPEC.copies == COPIES_TO_SLOTS)
+        copy_to_slots(&p, first_token, end_token - first_token, pieces, at);
 }

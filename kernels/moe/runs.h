@@ -82,10 +82,14 @@ WM_INLINE finished_run convert_run(const wm_row_copy *c, wm_place at, const load
     }
 }
 
+WM_INLINE void store_scale(const wm_row_copy *c, wm_place at, float scale) {
+    ((float *)c->to_scale.data)[wm_offset(&c->to_scale, at.group, at.row, at.col / SCALE_DEPTH)] = scale;
+}
+
 WM_INLINE void store_run(const wm_row_copy *c, wm_place at, const finished_run *run) {
     if (at.valid <= 0)
         return;
     store_words(vector_at(&c->to, TO_TYPE, at), run->words, TO_WORDS);
     if (IS_SCALED && at.col % SCALE_DEPTH == 0)
-        ((float *)c->to_scale.data)[wm_offset(&c->to_scale, at.group, at.row, at.col / SCALE_DEPTH)] = run->scale;
+        store_scale(c, at, run->scale);
 }

@@ -21,11 +21,15 @@ enum {
     COPIES_A = SPEC.a_by_threads,
     COPIES_B = SPEC.b_by_threads,
     HAS_COPIERS = COPIES_A || COPIES_B,
-    TMA_LOADS_A = !QUANTIZES_A && !COPIES_A,
+    GATHERS = SPEC.gathers,
+    TMA_LOADS_A = !QUANTIZES_A && !COPIES_A && !GATHERS,
     USES_TMA = !COPIES_A || !COPIES_B,
     HAS_B_SCALES = HAS_SCALES && !SPEC.channel_type,
     LOADS_A_SCALES = HAS_SCALES && !QUANTIZES_A,
-    SCALE_LOADERS = HAS_B_SCALES + LOADS_A_SCALES,
+    GATHERERS = !GATHERS       ? 0
+                : TILE_M <= 32 ? 1
+                               : 2, /* They take the place of the scale loaders. */
+    SCALE_LOADERS = GATHERS ? 0 : HAS_B_SCALES + LOADS_A_SCALES,
     STRIP_PARTS = SPEC.strip_parts,
     A_TRANSPOSED = SPEC.a_transposed,
     B_TRANSPOSED = SPEC.b_transposed,
@@ -39,6 +43,7 @@ enum {
     UNPACKS_B_SCALES = SPEC.b_scale_type == TYPE_INT32 && SPEC.b_scale_per_row && STRIP_PARTS > 1 && !IS_SKINNY,
     B_SCALE_PACKED = SPEC.b_scale_type == TYPE_INT32 && !UNPACKS_B_SCALES,
     SPLITS_K = SPEC.splits_k,
+    MAY_CLAIM = wm_may_claim(SPEC),
     CONSUMERS = FRAME.consumers,
     CONSUMER_WARPS = 4 * FRAME.consumers,
     SUMS = FRAME.wgmma_n / 2, /* a thread's share of one wgmma's results */

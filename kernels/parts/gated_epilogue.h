@@ -1,5 +1,5 @@
-/* The epilogue of a mixture-of-experts layer's first GEMM. A tile has 128 gates and their 128 ups, so a thread holds
- * both values of each pair, and four lanes hold a whole block of the quantised result. */
+/* The epilogue of a mixture-of-experts layer's first GEMM. Half of a tile's columns are gates and half are their ups,
+ * so a thread holds both values of each pair. FP8 has 128 of each, so four lanes hold a block of the result. */
 #pragma once
 #include "parts/epilogue.h"
 #include "shared/moe.h"
@@ -47,4 +47,36 @@ WM_INLINE void store_gated(const wm_gemm_params *p, wm_tile tile, i32 top, const
     }
     store_quantized_row(p, tile, top + lane_index() / 4, ups);
     store_quantized_row(p, tile, top + lane_index() / 4 + 8, ups + 2);
+}
+
+/* ---- For a result in BF16. A round is 32 of its columns, of a lane's upper row or its lower one. ---- */
+
+enum { GATED_ROUND_WORDS = 8 };
+
+/* Rounds the sums, and puts them in the order of the rounds: each has four words of gates, and then their ups. */
+WM_INLINE void narrow_for_gate(const float *sums, u32 *pairs) {
+    WM_UNROLL
+    for (i32 i = 0; i < SUMS / 2; i++) {
+        const i32 round = i / GATED_ROUND_WORDS,
+                  first = round / 2 * 16 + i % 4 * 4 + round % 2 * 2 + i / 4 % 2 * SUMS / 2;
+        pairs[i] = wm_to_16_bits(sums[first], sums[first + 1], TYPE_BF16);
+    }
+}
+
+WM_INLINE void store_gated_round(const wm_gemm_params *p, wm_tile tile, i32 top, i32 round, const u32 *pairs) {
+    u32 words[4];
+    WM_UNROLL
+    for (i32 i = 0; i < 4; i++) {
+        const u32 g = pairs[i], u = pairs[4 + i];
+        words[i] = wm_to_16_bits(wm_apply_gate(SPEC.gate, p->gate, wm_float(g << 16), wm_float(u << 16)),
+                                 wm_apply_gate(SPEC.gate, p->gate, wm_float(g & 0xFFFF0000), wm_float(u & 0xFFFF0000)),
+                                 TYPE_BF16);
+    }
+    const uint2 early = trade(words[0], words[1], 1), late = trade(words[2], words[3], 1);
+    const uint2 even = trade(early.x, late.x, 2), odd = trade(early.y, late.y, 2);
+    const i32 row = top + lane_index() / 4 + (round & 1) * 8,
+              col = tile.col / 2 + (round >> 1) * 32 + lane_index() % 4 * 8;
+    if (row < tile.rows)
+        *(uint4 *)vector_at(&p->d, TYPE_BF16, {tile.group, tile.row + row, col}) =
+            make_uint4(even.x, odd.x, even.y, odd.y);
 }

@@ -17,15 +17,19 @@ WM_INLINE void pipeline_init(const block *b) {
         return;
     enum {
         /* Quantisers take turns at a stage, and copiers share each. */
-        WRITERS = USES_TMA + SCALE_LOADERS + (HAS_COPIERS ? FEEDER_WARPS : QUANTIZES_A),
+        WRITERS = USES_TMA + SCALE_LOADERS + GATHERERS + (HAS_COPIERS ? FEEDER_WARPS : QUANTIZES_A),
         RELEASES = (USES_TMEM ? 1 : CONSUMER_WARPS) *
                    (PAIR ? 2 : 1), /* A pair writes both rings, so both blocks release each. */
-        QUEUE_READERS = CONSUMER_WARPS + USES_TMEM + USES_TMA + SCALE_LOADERS + (SPEC.channel_type != 0) +
+        QUEUE_READERS = CONSUMER_WARPS + USES_TMEM + USES_TMA + SCALE_LOADERS + GATHERERS + (SPEC.channel_type != 0) +
                         (QUANTIZES_A || HAS_COPIERS ? FEEDER_WARPS : 0),
     };
     const bool does_empty = b->warp % 2;
     if (SPEC.channel_type && b->warp == 3)
         init_barriers(b->memory + CHANNELS_AT, 2, 1);
+    if (MAY_CLAIM && b->warp == 3) {
+        shared_store_4(b->memory + CLAIMED_AT, uint4{});
+        init_barriers(b->memory + NEAR_END_AT, 1, 1);
+    }
     if (b->warp < 2)
         init_barriers(b->memory + (does_empty ? EMPTY_AT : FULL_AT), MAX_STAGES, does_empty ? RELEASES : WRITERS);
     else
@@ -89,6 +93,13 @@ WM_INLINE void ring_wait_empty(const block *b, ring r) {
 }
 WM_INLINE void ring_wait_full(const block *b, ring r) { barrier_wait(ring_full(b, r), r.parity); }
 WM_INLINE bool ring_is_full(const block *b, ring r) { return barrier_test(ring_full(b, r), r.parity); }
+
+/* Between finding a stage full and multiplying it. Some of what threads copy lands after they have moved on, so they
+ * cannot fence it for wgmma themselves. */
+WM_INLINE void ring_fence(void) {
+    if (HAS_COPIERS || GATHERS)
+        shared_fence_for_async();
+}
 
 /* What a consumer lane needs to release stages: lane i tells block i of a pair. */
 typedef struct {

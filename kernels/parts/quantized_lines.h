@@ -1,5 +1,6 @@
 /* Quantises a strip of BF16 a into the lines of a stage, and its scales. */
 #pragma once
+#include "parts/vectors.h"
 #include "ptx/control.h"
 #include "ptx/shared_memory.h"
 #include "shared/params.h"
@@ -20,17 +21,6 @@ WM_INLINE row_share load_row_share(const wm_gemm_params *g, wm_tile tile, i32 ro
     for (i32 i = 0; i < 4; i++)
         share.runs[i] = col + i * 32 < g->schedule.k ? *(const uint4 *)(from + i * 32) : uint4{};
     return share;
-}
-
-/* In each half, the larger magnitude with some sign. Like fmaxf, it passes over a NaN. */
-WM_INLINE u32 larger_of_pairs(u32 a, u32 b) {
-    u32 larger;
-#if __CUDA_ARCH__ >= 860
-    asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
-#else
-    asm("max.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a & 0x7FFF7FFF), "r"(b & 0x7FFF7FFF));
-#endif
-    return larger;
 }
 
 WM_INLINE u32 quantize_pairs(u32 low, u32 high, float factor) {

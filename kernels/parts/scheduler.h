@@ -1,6 +1,6 @@
 /* The role that walks the schedule and queues tiles for all the others. Then it fills the gaps between them. */
 #pragma once
-#include "parts/pipeline.h"
+#include "parts/claims.h"
 #include "shared/gaps.h"
 
 WM_INLINE void schedule_tiles(const block *b) {
@@ -12,6 +12,8 @@ WM_INLINE void schedule_tiles(const block *b) {
     wm_walk walk = wm_start_walk(schedule, cluster_index(), b->rank);
     for (u32 turn = 0; may_have_tile(turn); turn++) {
         wm_tile tile = {}; /* Left undefined, it would be carried round the loop in registers. */
+        if (MAY_CLAIM && turn && b->p->counter_key)
+            walk.next = claim_tile(b, turn);
         if (!wm_next_tile(schedule, TILING, &walk, &tile))
             tile = {};
         wm_fit_to_phase(&b->p->gemm.conv, SPEC.pass, &tile);

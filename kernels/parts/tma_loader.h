@@ -160,6 +160,8 @@ WM_INLINE void load_operands(const block *b) {
         WM_ROLLED
         for (i32 strip = strips.first; strip <= strips.last; strip++, r = ring_next(b, r)) {
             ring_wait_empty(b, r);
+            if (MAY_CLAIM)
+                barrier_arrive_if(b->memory + NEAR_END_AT, strip == strips.last - CLAIM_STRIPS);
             barrier_expect(ring_full(b, r), (a_rows + B_BOXES * box.arriving) * LINE_BYTES);
             if (!COPIES_B && strip >= first_to_load)
                 load_weights(b, tile, box, strip, r);

@@ -28,6 +28,17 @@ WM_INLINE void store_words(void *to, const u32 *words, i32 count) {
         ((uint4 *)to)[i / 4] = make_uint4(words[i], words[i + 1], words[i + 2], words[i + 3]);
 }
 
+/* Of two pairs of BF16: in each half, the larger magnitude with some sign. Like fmaxf, it passes over a NaN. */
+WM_INLINE u32 larger_of_pairs(u32 a, u32 b) {
+    u32 larger;
+#if __CUDA_ARCH__ >= 860
+    asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+#else
+    asm("max.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a & 0x7FFF7FFF), "r"(b & 0x7FFF7FFF));
+#endif
+    return larger;
+}
+
 WM_INLINE char *vector_at(const wm_view *view, i32 type, wm_place at) {
     return (char *)view->data + (wm_offset_of(view, {at.group, at.row, 0, 0, at.scan}) + at.col) * wm_type_bytes(type);
 }

@@ -28,6 +28,14 @@ WM_INLINE void tma_load(u32 to, u32 barrier, const wm_tensor_map *map, i32 group
                      : "memory");
 }
 
+/* For a map of [group, strip, row, line], whose lines are read once. */
+WM_INLINE void tma_load_strips(u32 to, u32 barrier, const wm_tensor_map *map, i32 group, i32 row, i32 strip) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%2, {%7, %4, %5, %3}], [%1], %6;" ::"r"(to),
+                 "r"(barrier), "l"(map), "r"(group), "r"(row), "r"(strip), "l"(evict_first_policy()), "r"(0)
+                 : "memory");
+}
+
 /* Delivers to the same address, and signals the same barrier, in both blocks of a cluster of two. */
 WM_INLINE void tma_load_to_pair(u32 to, u32 barrier, const wm_tensor_map *map, i32 group, i32 row, i32 col) {
     asm volatile(TMA_LOAD ".multicast::cluster [%0], [%2, {%5, %4, %3}], [%1], %6;" ::"r"(to), "r"(barrier), "l"(map),
@@ -91,6 +99,14 @@ WM_INLINE void vector_load_if(bool condition, u32 to, const void *from) {
         "{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16;}" ::"r"(to),
         "l"(from), "r"((u32)condition)
         : "memory");
+}
+
+/* Loads from `row` times `pitch` bytes after `first`, unless the row is negative. */
+WM_INLINE void vector_load_of_row(u32 to, const void *first, i32 row, i32 pitch) {
+    asm volatile("{.reg .pred p; .reg .u64 a; setp.ge.s32 p, %2, 0; mad.wide.s32 a, %2, %3, %1;"
+                 "@p cp.async.cg.shared.global [%0], [a], 16;}" ::"r"(to),
+                 "l"(first), "r"(row), "r"(pitch)
+                 : "memory");
 }
 
 /* Keeps the barrier's phase open until this thread's word loads have landed. It uses up none of its arrivals. */

@@ -39,16 +39,19 @@ enum { WIDENED_E4M3_DIVISOR = 256 };
 /* Bytes 0 and 1, and 2 and 3, as pairs of FP16. E4M3 is exact, but divided by WIDENED_E4M3_DIVISOR. */
 WM_INLINE uint2 widen_fp8(u32 word, i32 type) {
     u32 pairs[2] = {__byte_perm(word, 0, 0x1404), __byte_perm(word, 0, 0x3424)};
+#if __CUDA_ARCH__ >= 890
+    if (type == TYPE_E4M3)
+        asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+            : "=r"(pairs[0]), "=r"(pairs[1])
+            : "r"(word));
+#else
     WM_UNROLL
     for (i32 i = 0; type == TYPE_E4M3 && i < 2; i++) {
-#if __CUDA_ARCH__ >= 890
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pairs[i]) : "h"((u16)(word >> 16 * i)));
-#else
         /* Only the NaN, all ones, carries into the top bit of the exponent, and that makes it FP16's NaN. */
         const u32 size = pairs[i] >> 1 & 0x3F803F80;
         pairs[i] = (pairs[i] & 0x80008000) | size | ((size + 0x00800080) & 0x40004000);
-#endif
     }
+#endif
     return make_uint2(pairs[0], pairs[1]);
 }
 

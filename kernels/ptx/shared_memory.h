@@ -82,3 +82,15 @@ WM_INLINE float4 cluster_load_or_zero(bool condition, u32 address, i32 rank) {
                  : "memory");
     return v;
 }
+
+/* These two move 8 bytes as one, to any block of the cluster, and from this block's own memory. They order nothing. */
+WM_INLINE void cluster_store_word_pair(u32 address, uint2 v) {
+    asm volatile("st.relaxed.cluster.shared::cluster.u64 [%0], %1;" ::"r"(address), "l"((u64)v.y << 32 | v.x)
+                 : "memory");
+}
+
+WM_INLINE uint2 cluster_load_word_pair(u32 address) {
+    u64 v;
+    asm volatile("ld.relaxed.cluster.shared::cta.u64 %0, [%1];" : "=l"(v) : "r"(address) : "memory");
+    return make_uint2((u32)v, (u32)(v >> 32));
+}

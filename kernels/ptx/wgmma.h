@@ -37,14 +37,24 @@ WM_INLINE void wgmma_start(float *d, u32 a, u32 b, bool add) {
     // clang-format on
 }
 
+/* For a group of instructions in an order of the caller's: a fence for each d, the quarters, and one commit. */
+WM_INLINE void wgmma_fence(float *d) { asm volatile("wgmma.fence.sync.aligned;" : WGMMA_SUMS(d)::"memory"); }
+WM_INLINE void wgmma_commit(void) { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+WM_INLINE void wgmma_quarter(float *d, u32 a, u32 b, i32 quarter, bool add) {
+    if (add)
+        asm volatile(WGMMA(WGMMA_INPUT_0, WGMMA_INPUT_1, "1") : WGMMA_SUMS(d) : QUARTER(quarter) : "memory");
+    else
+        asm volatile(WGMMA(WGMMA_INPUT_0, WGMMA_INPUT_1, "0") : WGMMA_SUMS(d) : QUARTER(quarter) : "memory");
+}
+
 /* Starts d = a * b over some quarters of a strip. */
 WM_INLINE void wgmma_start_quarters(float *d, u32 a, u32 b, i32 first, i32 quarters) {
-    asm volatile("wgmma.fence.sync.aligned;" : WGMMA_SUMS(d)::"memory");
-    asm volatile(WGMMA(WGMMA_INPUT_0, WGMMA_INPUT_1, "0") : WGMMA_SUMS(d) : QUARTER(first) : "memory");
+    wgmma_fence(d);
     WM_UNROLL
-    for (i32 i = first + 1; i < first + quarters; i++)
-        asm volatile(WGMMA(WGMMA_INPUT_0, WGMMA_INPUT_1, "1") : WGMMA_SUMS(d) : QUARTER(i) : "memory");
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    for (i32 i = first; i < first + quarters; i++)
+        wgmma_quarter(d, a, b, i, i > first);
+    wgmma_commit();
 }
 
 /* The same over one of a strip's equal parts. */
@@ -67,7 +77,7 @@ WM_INLINE void wgmma_start_from_registers(float *d, const u32 (*a)[4], u32 b, i3
             : "r"(a[i][0]), "r"(a[i][1]), "r"(a[i][2]), "r"(a[i][3]),
               "l"(wgmma_operand(b + i / 4 * b_pitch / 16, false, i % 4))
             : "memory");
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    wgmma_commit();
 }
 
 /* Waits for all strips but the latest. */

@@ -27,20 +27,30 @@ typedef struct {
 /* Where the gate finds the two values for column i of its result. */
 enum { PAIRS_NONE, PAIRS_IN_HALVES, PAIRS_INTERLEAVED };
 
-/* The last three are zero unless the kernel weighs its rows, or activates them. */
-WM_SPEC(wm_row_copy_spec, from_type, to_type, scale_depth, weights_type, activation, pairs);
+/* A token is copied to each of its rows; or for a GEMM that gathers, to a row of its own, or not at all. Its
+ * scales always go to each of its rows. */
+enum { COPIES_TO_SLOTS, COPIES_TO_TOKENS, COPIES_NOTHING };
+
+/* The last four are zero unless the kernel weighs its rows, activates them, or leaves them to be gathered. */
+WM_SPEC(wm_row_copy_spec, from_type, to_type, scale_depth, weights_type, activation, pairs, copies);
 
 typedef struct {
-    wm_row_copy rows;
     wm_view ids, expert_map;
     wm_view weights; /* optional: a factor for each slot's row */
     u32 *status;
     i32 *row_of_slot; /* or SKIPPED or BAD_EXPERT */
+    i32 tokens, top_k, all_experts, experts;
+} wm_slots;
+
+typedef struct {
+    wm_row_copy rows;
+    wm_slots slots;
     /* The experts that have rows are listed first, so that a GEMM need not look through idle ones. */
     i32 *offsets, *expert_of_segment;
-    i32 tokens, top_k, all_experts, experts, segments;
+    i32 *token_of_row; /* unless it copies to slots */
+    i32 segments, copies;
 } wm_dispatch_params;
-WM_STATIC_ASSERT(sizeof(wm_dispatch_params) == 416, "host and device layouts differ");
+WM_STATIC_ASSERT(sizeof(wm_dispatch_params) == 424, "host and device layouts differ");
 
 /* For the first counts[g] rows of each group. With pairs, `from` has twice the columns. */
 typedef struct {
@@ -65,8 +75,13 @@ WM_INLINE i32 wm_get_index(const wm_view *view, i32 row, i32 col) {
     return wm_read_index(view->data, view->type == TYPE_INT64, wm_offset(view, 0, row, col));
 }
 
+WM_INLINE i32 wm_id_of_slot(const wm_slots *c, wm_divisor top_k, u32 slot) {
+    const u32 token = wm_divide(slot, top_k);
+    return wm_get_index(&c->ids, (i32)token, (i32)(slot - token * top_k.value));
+}
+
 /* A local expert, SKIPPED or BAD_EXPERT. */
-WM_INLINE i32 wm_local_expert(const wm_dispatch_params *p, i32 id) {
+WM_INLINE i32 wm_local_expert(const wm_slots *p, i32 id) {
     if ((u32)id >= (u32)p->all_experts)
         return id == -1 || id == p->all_experts ? SKIPPED : BAD_EXPERT;
     const i32 local = p->expert_map.type ? wm_get_index(&p->expert_map, 0, id) : id;

@@ -45,8 +45,9 @@ typedef struct {
     i32 scales_columns; /* 1 if b_scale is [group, 1, N], and multiplies the finished sums */
     i32 unused;
     const float *static_a_scale, *static_d_scale; /* optional, for a kernel that quantises a, or a gated one */
+    const i32 *a_rows; /* for a kernel that gathers: the row of a that each row of d comes from */
 } wm_gemm_params;
-WM_STATIC_ASSERT(sizeof(wm_gemm_params) == 880, "host and device layouts differ");
+WM_STATIC_ASSERT(sizeof(wm_gemm_params) == 888, "host and device layouts differ");
 
 /* The factor on a finished sum. */
 WM_INLINE double wm_alpha_of(const wm_gemm_params *p, i32 scaling) {
@@ -104,6 +105,12 @@ typedef struct {
 enum { LINE_BYTES = 128 }; /* a row of an operand in shared memory */
 enum { EVICT_NEVER, EVICT_IF_READ_ONCE, EVICT_ALWAYS };
 
+/* In the workspace: see kernels/parts/claims.h. */
+typedef struct {
+    u64 taken, ready;
+    u32 claims;
+} wm_tile_counter;
+
 typedef struct {
     wm_tensor_map a_map, b_map, d_map;
     /* For a box that the last row cuts short. TMA would fill the missing rows with zeros, but slowly. */
@@ -119,6 +126,7 @@ typedef struct {
     i32 keeps_pace;      /* 1 if a consumer with no rows multiplies all the same */
     i32 d_is_matrix;     /* 0 if a convolution's results have no tensor map */
     i32 corners[2];      /* the first pixel that a convolution's windows may meet, down and across */
+    u64 counter_key;     /* not 0 if gemm.workspace is a wm_tile_counter */
 } wm_sm90_params;
 WM_STATIC_ASSERT(sizeof(wm_sm90_params) == 1664, "host and device layouts differ");
 

@@ -16,7 +16,10 @@ enum {
 };
 
 /* With `is_full`, every key of every lane has an expert, and logits and bias are vectors. */
-WM_SPEC(wm_route_spec, logits_type, bias_type, is_sigmoid, renormalizes, group_lanes, lane_keys, is_full);
+#define WM_ROUTE_FIELDS logits_type, bias_type, is_sigmoid, renormalizes, group_lanes, lane_keys, is_full
+WM_SPEC(wm_route_spec, WM_ROUTE_FIELDS);
+#define WM_ROUTE_SPEC_OF(s)                                                                                            \
+    {(s).logits_type, (s).bias_type, (s).is_sigmoid, (s).renormalizes, (s).group_lanes, (s).lane_keys, (s).is_full}
 
 typedef struct {
     wm_view logits, bias, weights, ids;

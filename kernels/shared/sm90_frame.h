@@ -9,6 +9,7 @@ WM_SPEC(wm_pipeline_spec, WM_TILED_FIELDS,
         tiles_have_depth, /* each says which part of K it covers */
         uses_tmem,        /* its sums are in SM100's tensor memory */
         gate,             /* ACT_SILU, ... if b has the gates' rows and then the ups', and a tile takes half of each */
+        gathers,          /* the rows of a are named by an index */
         b_scale_rows,     /* that share a scale, unless each has its own */
         channel_type,     /* of the scales, if each is for a whole row of b */
         strip_parts,      /* blocks of scales in a strip: 1, 2 or 4 */
@@ -27,6 +28,9 @@ enum {
     QUEUE_AT = QUEUE_EMPTY_AT + QUEUE_SLOTS * 8,
     QUEUE_DEPTHS_AT = QUEUE_AT + QUEUE_SLOTS * 16, /* only in the kernels whose tiles differ in depth */
     CHANNELS_AT = QUEUE_DEPTHS_AT,                 /* or else two barriers, and two tiles' scales of channels */
+    /* The broad kernel then has a barrier for when a tile's loads near their end, and a pair's two claimed tiles. */
+    NEAR_END_AT = QUEUE_DEPTHS_AT + QUEUE_SLOTS * 16,
+    CLAIMED_AT = NEAR_END_AT + 16,
     /* The SM100 kernels then have two of each of these barriers, and the address of their tensor memory. */
     SUMS_FULL_AT = QUEUE_DEPTHS_AT + QUEUE_SLOTS * 16,
     SUMS_EMPTY_AT = SUMS_FULL_AT + 16,
@@ -34,6 +38,7 @@ enum {
     WIDENED_EMPTY_AT = WIDENED_FULL_AT + 16,
     TMEM_ADDRESS_AT = WIDENED_EMPTY_AT + 16,
     TMEM_COLUMNS = 512,
+    CLAIM_STRIPS = 4, /* that are still to be loaded when the next tile is claimed */
     WIDEST_PIECE = 192,
     FEEDER_WARPS = 4, /* the quantisers, or the copiers */
 };
@@ -99,6 +104,12 @@ WM_CONSTEXPR i32 wm_consumer_registers(wm_pipeline_spec spec, wm_sm90_frame s) {
     return sums + s.defers_stores * sums / 2 + other;
 }
 
+/* Whether its workers claim their tiles, if they are given a counter. */
+WM_CONSTEXPR bool wm_may_claim(wm_pipeline_spec s) {
+    return s.tiles_have_depth && !s.uses_tmem && (s.layout == LAYOUT_DENSE || s.layout == LAYOUT_BATCH) && !s.pass &&
+           !s.splits_k && !s.streams && !s.b_by_threads && s.tile_m >= SLAB_ROWS;
+}
+
 /* A stage holds a line of a. Beside the prenorm GEMM's TF32, that is two of b. */
 WM_CONSTEXPR i32 wm_b_boxes_of(wm_pipeline_spec spec) { return spec.layout == LAYOUT_K_SHARES ? 2 : 1; }
 WM_CONSTEXPR i32 wm_strip_depth_of(wm_pipeline_spec spec) {
@@ -150,10 +161,10 @@ WM_CONSTEXPR wm_sm90_frame wm_sm90_frame_of(wm_pipeline_spec spec) {
     s.square = 64;
     s.b_boxes = wm_b_boxes_of(spec);
     s.strip_depth = wm_strip_depth_of(spec);
-    s.defers_stores = is_broad && spec.staging && !wm_is_fp8(spec.b_type) && !copies && s.consumers <= 2;
+    s.defers_stores = is_broad && (spec.staging || spec.gate) && !wm_is_fp8(spec.b_type) && !copies && s.consumers <= 2;
     s.a_bytes = spec.tile_m * LINE_BYTES;
     s.stage_bytes = s.a_bytes + s.b_boxes * wm_round_up(spec.tile_n, spec.b_transposed ? s.square : 1) * LINE_BYTES;
-    s.scales_at = QUEUE_DEPTHS_AT + (is_broad ? QUEUE_SLOTS * 16 : spec.channel_type ? 16 + 2 * spec.tile_n * 4 : 0);
+    s.scales_at = is_broad ? CLAIMED_AT + 16 : CHANNELS_AT + (spec.channel_type ? 16 + 2 * spec.tile_n * 4 : 0);
     s.scale_cols = spec.b_scale_per_row ? 1 : wm_min(spec.b_scale_rows, power_of_two_in_n);
     s.a_scales_at = wm_round_up(spec.tile_n / s.scale_cols * 4, 16);
     s.scale_bytes = has_scales ? spec.strip_parts * (s.a_scales_at + spec.tile_m * 4) : 0;

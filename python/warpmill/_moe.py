@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from warpmill._attributes import require_tensor
+from warpmill._route import route_flags
 from warpmill._scales import is_quantized_whole
 from warpmill._settings import Settings, choice_of, data_of, given_output, options_of, result_type, scratch_of
 from warpmill._torch import library
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 
 _NAMES, _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2"), (4, 3, 8, 9)
+_NO_ROUTING = None, "softmax", 1, 1, False, True
 
 
 def _halves_of(w1: Any, w2: Operand | Tensor) -> tuple[Any, Any]:
@@ -52,6 +54,13 @@ def moe(
     topk_ids: Tensor | None = None,
     topk_weights: Tensor | None = None,
     *,
+    logits: Tensor | None = None,
+    top_k: int | None = None,
+    score: str = "softmax",
+    ranking_bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    renormalize: bool = False,
     bias1: Tensor | None = None,
     bias2: Tensor | None = None,
     activation: str = "silu",
@@ -79,7 +88,7 @@ def moe(
 
     `w1` is [E, 2I, H] with the gates' rows first, or [E, I, H] with no gate, and `w2` is [E, H, I]. Both are
     `(data, scale)` pairs of FP8, or plain BF16 or FP16. An id of -1 or E is skipped. With `counts` in place of the
-    routing, `x` is [E, M, H] and nothing is added.
+    routing, `x` is [E, M, H] and nothing is added. With `logits` and `top_k` in its place, it routes as `route` does.
 
     `w1` may also be `(gate, up)`, each [E, I, H]. For a joined FP8 `w1` whose scales' shape does not tell, `halves`
     says whether those were quantised "apart" or "together". docs/moe.md describes the rest.
@@ -102,21 +111,24 @@ def moe(
         raise ValueError(f"activation_scales is a {type(scales).__name__}: it must be a pair, for x and for h")
     if halves is not None:
         flags |= (HALVES_APART, HALVES_TOGETHER)[choice_of("halves", halves, ("apart", "together"))]
+    routing: dict[str, Any] = {}
+    if logits is not None or (top_k, score, groups, top_groups, renormalize, ranking_bias is None) != _NO_ROUTING:
+        routing = {"logits": logits, "ranking_bias": ranking_bias, "top_k": top_k, "groups": groups}
+        routing |= {"top_groups": top_groups, "route_flags": route_flags(top_k, groups, top_groups, score, renormalize)}
     if out is None:
         data = data_of(x, "x")
         if counts is not None:
             settings["zero_padding"] = True
-        shape = (
-            data.shape
-            if combine or topk_ids is None
-            else (*require_tensor(topk_ids, "topk_ids").shape, *data.shape[-1:])
-        )
+        shape: Any = data.shape
+        if not combine and (routing or topk_ids is not None):
+            slots = (*data.shape[:1], top_k) if routing else require_tensor(topk_ids, "topk_ids").shape
+            shape = (*slots, *data.shape[-1:])
         out = data.new_empty(shape, dtype=result_type(data, out_dtype))
     library().moe(
         options_of(settings), x=x, w1=gate, up=up, w2=w2, topk_ids=topk_ids, topk_weights=topk_weights,
         expert_map=expert_map, counts=counts, out=given_output(out, out_dtype), status=status, alpha=alpha, beta=beta,
         limit=limit or 0.0, factor=factor, expected_m=expected_m, flags=flags, bias1=bias1, bias2=bias2,
-        static_x_scale=scales[0], static_h_scale=scales[1], **scratch_of(workspace),
+        static_x_scale=scales[0], static_h_scale=scales[1], **scratch_of(workspace), **routing,
         activation=0 if activation == "silu" else _ACTIVATIONS[choice_of("activation", activation, _NAMES)],
     )  # fmt: skip
     return out

@@ -14,6 +14,14 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
+def route_flags(top_k: object, groups: int, top_groups: int, score: str, renormalize: bool) -> int:
+    """Also refuses a count of 0, which C would read as 1."""
+    for name, count in ("top_k", top_k), ("groups", groups), ("top_groups", top_groups):
+        if not isinstance(count, int) or count < 1:
+            raise ValueError(f"{name} is {count!r}: it must be a positive integer")
+    return SIGMOID_SCORES * choice_of("score", score, ("softmax", "sigmoid")) | (RENORMALIZE if renormalize else 0)
+
+
 def route(
     logits: Tensor,
     top_k: int,
@@ -32,10 +40,7 @@ def route(
     `score` is "softmax" or "sigmoid". `bias` [E] is added to the scores only to rank them. Only the best `top_groups`
     of `groups` are chosen from. docs/moe.md describes the rest.
     """
-    for name, count in ("top_k", top_k), ("groups", groups), ("top_groups", top_groups):
-        if not isinstance(count, int) or count < 1:
-            raise ValueError(f"{name} is {count!r}: it must be a positive integer")
-    flags = SIGMOID_SCORES * choice_of("score", score, ("softmax", "sigmoid")) | (RENORMALIZE if renormalize else 0)
+    flags = route_flags(top_k, groups, top_groups, score, renormalize)
     if require_tensor(logits, "logits").dim() != 2 or top_k > logits.shape[1]:
         raise ValueError(f"logits has shape {list(logits.shape)}: it must be [T, E], with E at least top_k, {top_k}")
     if out is None:

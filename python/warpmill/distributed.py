@@ -78,6 +78,8 @@ def moe(
     try:  # A rank whose call is wrong tells the others, which would otherwise wait for it.
         if options.get("counts") is not None:
             raise ValueError("counts is given: tokens travel by topk_ids, so it must be left out")
+        if options.get("logits") is not None:
+            raise ValueError("logits is given: tokens travel by topk_ids, so call route first")
         if not options.get("combine", True):
             raise ValueError("combine is False: each rank sends back one sum for a token, so it must be left out")
         if topk_ids.shape != topk_weights.shape or topk_ids.shape[:-1] != data.shape[:1]:
@@ -110,7 +112,7 @@ def moe(
     sent, received = [column[rank] for column in counts], counts[rank]
 
     with torch.no_grad():
-        if data.dtype == torch.bfloat16 and _quantizes_as_usual(w1, w2, options):  # Half the bytes, and the same result
+        if data.dtype == torch.bfloat16 and _quantizes_as_usual(w1, w2, options):  # Half the bytes
             x = quantize(data, power_of_two=options.get("power_of_two", False))
         tokens = goes.nonzero()[:, 1]
         *operand, ids, weights = (

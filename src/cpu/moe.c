@@ -45,7 +45,7 @@ static float weight_of(const wm_view *weights, i32 token, i32 choice) {
     return weights->type ? wm_get(weights, 0, token, choice) : 1;
 }
 
-static wm_status check_ids(const wm_dispatch_params *d) {
+static wm_status check_ids(const wm_slots *d) {
     for (i32 slot = 0; !d->status && slot < d->tokens * d->top_k; slot++) {
         const i32 token = slot / d->top_k, choice = slot % d->top_k, id = wm_get_index(&d->ids, token, choice);
         if (wm_local_expert(d, id) != BAD_EXPERT)
@@ -60,33 +60,34 @@ static wm_status check_ids(const wm_dispatch_params *d) {
 wm_status wm_cpu_dispatch(const void *params, int thread_budget) {
     (void)thread_budget;
     const wm_dispatch_params *p = params;
-    WM_TRY(check_ids(p));
+    const wm_slots *c = &p->slots;
+    WM_TRY(check_ids(c));
     i32 next_row[MOST_EXPERTS] = {0}, rows = 0, segment = 0;
-    const i32 slots = p->tokens * p->top_k;
+    const i32 slots = c->tokens * c->top_k;
     for (i32 slot = 0; slot < slots; slot++) {
-        const i32 expert = wm_local_expert(p, wm_get_index(&p->ids, slot / p->top_k, slot % p->top_k));
-        p->row_of_slot[slot] = expert;
+        const i32 expert = wm_local_expert(c, wm_get_index(&c->ids, slot / c->top_k, slot % c->top_k));
+        c->row_of_slot[slot] = expert;
         if (expert >= 0)
             next_row[expert]++;
         if (expert == BAD_EXPERT)
-            wm_report(p->status, BAD_ID);
+            wm_report(c->status, BAD_ID);
     }
-    for (i32 expert = 0; expert < p->experts || segment <= p->segments; expert++) {
-        if (expert < p->experts && !next_row[expert])
+    for (i32 expert = 0; expert < c->experts || segment <= p->segments; expert++) {
+        if (expert < c->experts && !next_row[expert])
             continue;
         p->offsets[segment] = rows;
-        p->expert_of_segment[segment] = expert < p->experts ? expert : SKIPPED;
-        if (expert < p->experts) {
+        p->expert_of_segment[segment] = expert < c->experts ? expert : SKIPPED;
+        if (expert < c->experts) {
             rows += next_row[expert];
             next_row[expert] = p->offsets[segment];
         }
         segment++;
     }
     for (i32 slot = 0; slot < slots; slot++)
-        if (p->row_of_slot[slot] >= 0) {
-            p->row_of_slot[slot] = next_row[p->row_of_slot[slot]]++;
-            copy_row(&p->rows, NULL, (wm_place){.row = slot / p->top_k}, p->row_of_slot[slot],
-                     weight_of(&p->weights, slot / p->top_k, slot % p->top_k));
+        if (c->row_of_slot[slot] >= 0) {
+            c->row_of_slot[slot] = next_row[c->row_of_slot[slot]]++;
+            copy_row(&p->rows, NULL, (wm_place){.row = slot / c->top_k}, c->row_of_slot[slot],
+                     weight_of(&c->weights, slot / c->top_k, slot % c->top_k));
         }
     return WM_OK;
 }

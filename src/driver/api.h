@@ -48,8 +48,10 @@
     F(cuEventRecord)                                                                                                   \
     F(cuEventElapsedTime)
 
-/* These came with green contexts, in CUDA 12.4. They are NULL before it. */
-#define WM_GREEN_FUNCTIONS(F)                                                                                          \
+/* These came with CUDA 12.3 or 12.4, and are NULL before it. */
+#define WM_LATER_FUNCTIONS(F)                                                                                          \
+    F(cuStreamGetCaptureInfo)                                                                                          \
+    F(cuGraphNodeGetDependencies)                                                                                      \
     F(cuStreamGetGreenCtx)                                                                                             \
     F(cuCtxFromGreenCtx)                                                                                               \
     F(cuGreenCtxGetDevResource)
@@ -57,7 +59,7 @@
 typedef struct {
 #define WM_DECLARE_FUNCTION(name) __typeof__(name) *(name);
     WM_DRIVER_FUNCTIONS(WM_DECLARE_FUNCTION)
-    WM_GREEN_FUNCTIONS(WM_DECLARE_FUNCTION)
+    WM_LATER_FUNCTIONS(WM_DECLARE_FUNCTION)
 #undef WM_DECLARE_FUNCTION
 } wm_driver_api;
 

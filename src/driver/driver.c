@@ -28,7 +28,7 @@ static void load_driver(void) {
     }
 #define FIND(name) *(void **)&wm_cuda.name = dlsym(library, SYMBOL_NAME(name));
     WM_DRIVER_FUNCTIONS(FIND)
-    WM_GREEN_FUNCTIONS(FIND)
+    WM_LATER_FUNCTIONS(FIND)
 #undef FIND
     /* Drivers before CUDA 12.8 have only the first version of this one, which takes the same arguments. */
     if (!wm_cuda.cuEventElapsedTime)

@@ -33,7 +33,8 @@ wm_status wm_driver_load(int index, const void *cubin, wm_kernel_needs needs, wm
 typedef struct {
     int32_t groups, rows, cols, box_rows, box_cols;
     bool swizzles;
-    bool reads_ahead; /* a miss fetches 256 bytes into L2, not 128 */
+    bool reads_ahead;   /* a miss fetches 256 bytes into L2, not 128 */
+    int32_t box_strips; /* If not 0, the map is [group, strip, row, box_cols], and a box has so many strips. */
 } wm_map_shape;
 
 wm_status wm_driver_map(const wm_view *view, wm_map_shape shape, wm_tensor_map *map);

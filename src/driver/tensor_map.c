@@ -30,17 +30,23 @@ wm_status wm_driver_map(const wm_view *view, wm_map_shape shape, wm_tensor_map *
     /* A dimension of size 1 has stride 0 in a view, and TMA wants a real one. */
     const cuuint64_t row_bytes =
         view->row_stride ? (cuuint64_t)view->row_stride * bytes : ((cuuint64_t)shape.cols * bytes + 15) / 16 * 16;
-    const cuuint64_t sizes[] = {(cuuint64_t)shape.cols, (cuuint64_t)shape.rows, (cuuint64_t)shape.groups};
-    const cuuint64_t strides[] = {row_bytes, view->group_stride ? (cuuint64_t)view->group_stride * bytes : row_bytes};
-    const cuuint32_t box[] = {(cuuint32_t)shape.box_cols, (cuuint32_t)shape.box_rows, 1}, skips[] = {1, 1, 1};
+    const cuuint64_t group_bytes = view->group_stride ? (cuuint64_t)view->group_stride * bytes : row_bytes;
+    const bool has_strips = shape.box_strips;
+    const cuuint64_t sizes[] = {(cuuint64_t)(has_strips ? shape.box_cols : shape.cols), (cuuint64_t)shape.rows,
+                                (cuuint64_t)(has_strips ? shape.cols / shape.box_cols : shape.groups),
+                                (cuuint64_t)shape.groups};
+    const cuuint64_t strides[] = {row_bytes, has_strips ? box_bytes : group_bytes, group_bytes};
+    const cuuint32_t box[] = {(cuuint32_t)shape.box_cols, (cuuint32_t)shape.box_rows,
+                              (cuuint32_t)wm_max(1, shape.box_strips), 1},
+                     skips[] = {1, 1, 1, 1};
     const CUtensorMapSwizzle swizzle = !shape.swizzles    ? CU_TENSOR_MAP_SWIZZLE_NONE
                                        : box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
                                        : box_bytes == 64  ? CU_TENSOR_MAP_SWIZZLE_64B
                                                           : CU_TENSOR_MAP_SWIZZLE_32B;
-    WM_TRY(WM_CUDA_CALL(cuTensorMapEncodeTiled, (CUtensorMap *)map, map_type(bytes), 3, view->data, sizes, strides, box,
-                        skips, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion(shape.reads_ahead),
+    WM_TRY(WM_CUDA_CALL(cuTensorMapEncodeTiled, (CUtensorMap *)map, map_type(bytes), 3 + has_strips, view->data, sizes,
+                        strides, box, skips, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion(shape.reads_ahead),
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
-    mend_if_small(sizes, strides, 3, bytes, map);
+    mend_if_small(sizes, strides, 3 + has_strips, bytes, map);
     return WM_OK;
 }
 

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/structs.h"
 #include "exec/choices.h"
+#include "exec/gpu.h"
 #include "families/table.h"
 
 static wm_status read_options(const wm_options *theirs, wm_options *options) {
@@ -24,10 +25,26 @@ static wm_status read_options(const wm_options *theirs, wm_options *options) {
     return WM_OK;
 }
 
-wm_status wm_lower(wm_lowering *lowering, const void *args, const wm_options *options, wm_purpose purpose,
-                   wm_call *call) {
+wm_aim wm_aim_to_plan(const char *arch) {
+    wm_device device;
+    return (wm_aim){TO_PLAN, !arch ? 0 : wm_device_preset(arch, &device) == WM_OK ? device.arch : -1};
+}
+
+wm_status wm_arch_of_call(const wm_call *call, int32_t *arch) {
+    wm_gpu *gpu;
+    *arch = call->arch;
+    if (*arch || call->device == WM_CPU)
+        return WM_OK;
+    WM_TRY(wm_gpu_get(call->device_index, &gpu));
+    *arch = wm_gpu_target(gpu)->device.arch;
+    return WM_OK;
+}
+
+wm_status wm_lower(wm_lowering *lowering, const void *args, const wm_options *options, wm_aim aim, wm_call *call) {
+    const wm_purpose purpose = aim.purpose;
     memset(call, 0, offsetof(wm_call, steps));
     call->purpose = purpose;
+    call->arch = aim.arch;
     WM_TRY(read_options(options, &call->options));
     if (call->options.gather && purpose == TO_RUN)
         return WM_INVALID("options.gather is given: it must be NULL, unless the call is only to be compiled");

@@ -8,10 +8,20 @@ typedef enum {
     TO_SIZE, /* The same, as if it had been given a workspace. */
 } wm_purpose;
 
-enum { WM_MOST_STEPS = 6, WM_MOST_PLACES = 2 };
+/* The steps may depend on the card. */
+typedef struct {
+    wm_purpose purpose;
+    int32_t arch; /* such as 90; 0 for the call's own device */
+} wm_aim;
+
+/* TO_PLAN, for an architecture named like "sm_90a", or NULL. A bad name is left for the planner to refuse. */
+wm_aim wm_aim_to_plan(const char *arch);
+
+enum { WM_MOST_STEPS = 9, WM_MOST_PLACES = 2 };
 
 typedef struct {
     wm_purpose purpose;
+    int32_t arch;
     wm_options options;
     int32_t device, device_index;
     void *workspace; /* the caller's */
@@ -28,8 +38,10 @@ typedef struct {
 typedef wm_status wm_lowering(const void *args, wm_call *call);
 
 /* A call that is lowered TO_RUN must then be run, which frees what it holds. */
-wm_status wm_lower(wm_lowering *lowering, const void *args, const wm_options *options, wm_purpose purpose,
-                   wm_call *call);
+wm_status wm_lower(wm_lowering *lowering, const void *args, const wm_options *options, wm_aim aim, wm_call *call);
+
+/* For a lowering that has read its tensors. The CPU is 0. */
+wm_status wm_arch_of_call(const wm_call *call, int32_t *arch);
 
 /* Appends a step with a copy of these parameters. `family` is NULL for a GEMM. */
 wm_step *wm_add_step(wm_call *call, const wm_family *family, const void *params, size_t bytes);

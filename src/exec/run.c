@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "cpu/cpu.h"
+#include "driver/capture.h"
 #include "exec/call.h"
 #include "exec/gpu.h"
 
@@ -29,25 +30,30 @@ static bool has_work(const wm_call *call) {
 /* The parts of streamed tiles lie after the scratch, on a line of the cache. */
 static int64_t parts_offset(const wm_call *call) { return (call->scratch_bytes + 127) / 128 * 128; }
 
-static int64_t needed_bytes(const wm_call *call, const wm_plan *plans) {
+static int64_t needed_bytes(const wm_call *call, const wm_plan *plans, bool with_counter) {
     int64_t bytes = call->scratch_bytes;
-    for (i32 i = 0; i < call->count; i++)
-        if (plans[i].workspace_bytes && parts_offset(call) + plans[i].workspace_bytes > bytes)
-            bytes = parts_offset(call) + plans[i].workspace_bytes;
+    for (i32 i = 0; i < call->count; i++) {
+        const int64_t own =
+            with_counter && plans[i].claims_tiles ? (int64_t)sizeof(wm_tile_counter) : plans[i].workspace_bytes;
+        if (own && parts_offset(call) + own > bytes)
+            bytes = parts_offset(call) + own;
+    }
     return bytes;
 }
 
 typedef struct {
     void *stream;
     i32 most_blocks; /* of a kernel that strides over its work */
-    bool uses_pdl;
+    bool uses_pdl, is_behind_ordinary;
 } queue;
 
-static wm_status launch_step(const queue *q, wm_step *step, const wm_plan *plan, wm_kernel *const kernels[2]) {
+static wm_status launch_step(queue *q, wm_step *step, const wm_plan *plan, wm_kernel *const kernels[2]) {
     _Alignas(wm_tensor_map) char bound[LARGEST_ARGUMENT_BYTES];
     const wm_family *family = plan->spec.family;
     const i32 blocks = step->family ? wm_min(plan->workers, q->most_blocks) : plan->workers * plan->cluster_blocks;
-    const wm_launch launch = {blocks, plan->cluster_blocks, plan->threads, plan->shared_bytes, q->uses_pdl};
+    const wm_launch launch = {blocks, plan->cluster_blocks, plan->threads, plan->shared_bytes,
+                              q->uses_pdl && !q->is_behind_ordinary};
+    q->is_behind_ordinary = false;
     for (i32 i = 0; i <= plan->more_launches; i++) {
         if (family->bind)
             WM_TRY(family->bind(step, plan, i, bound));
@@ -65,9 +71,10 @@ static wm_status launch_steps(wm_call *call, wm_gpu *gpu, void *stream) {
     wm_plan plans[WM_MOST_STEPS];
     wm_kernel *kernels[WM_MOST_STEPS][2] = {0};
     WM_TRY(wm_plan_steps(call, target, plans));
-    if (needed_bytes(call, plans) > call->workspace_bytes)
+    const bool has_counter = needed_bytes(call, plans, true) <= call->workspace_bytes;
+    if (needed_bytes(call, plans, false) > call->workspace_bytes)
         return WM_INVALID("workspace_bytes is %lld: this call needs %lld", (long long)call->workspace_bytes,
-                          (long long)needed_bytes(call, plans));
+                          (long long)needed_bytes(call, plans, false));
     /* Every kernel is loaded before any runs, so that a failure leaves the outputs as they were. */
     for (i32 i = 0; i < call->count; i++) {
         if (wm_is_launched(plans, i))
@@ -77,8 +84,9 @@ static wm_status launch_steps(wm_call *call, wm_gpu *gpu, void *stream) {
     }
     /* Blocks that started early would wait on the very SMs that a budget leaves for other work. */
     const bool has_budget = call->options.sm_budget && call->options.sm_budget < target->device.sms;
-    const queue q = {stream, has_budget ? (i32)call->options.sm_budget : INT32_MAX,
-                     !has_budget && !(call->options.flags & WM_NO_PDL) && target->device.arch >= 90};
+    const bool uses_pdl = !has_budget && !(call->options.flags & WM_NO_PDL) && target->device.arch >= 90;
+    const wm_predecessor before = uses_pdl ? wm_driver_predecessor(stream) : WM_NOT_CAPTURED;
+    queue q = {stream, has_budget ? (i32)call->options.sm_budget : INT32_MAX, uses_pdl, before == WM_ORDINARY};
     for (i32 i = 0; i < call->count; i++) {
         wm_step *step = &call->steps[i];
         wm_gemm_params *gemm = &step->params.gemm;
@@ -87,10 +95,14 @@ static wm_status launch_steps(wm_call *call, wm_gpu *gpu, void *stream) {
         if (!step->family) {
             gemm->tiling = wm_plan_schedule(&step->problem, &plans[i], &gemm->schedule);
             gemm->split = plans[i].jobs ? plans[i].jobs : wm_max(1, plans[i].config.split);
-            gemm->workspace = plans[i].streamers ? (char *)call->workspace + parts_offset(call) : NULL;
+            gemm->workspace = plans[i].streamers || (plans[i].claims_tiles && has_counter)
+                                  ? (char *)call->workspace + parts_offset(call)
+                                  : NULL;
         }
         WM_TRY(launch_step(&q, step, &plans[i], kernels[i]));
     }
+    if (before != WM_NOT_CAPTURED)
+        wm_driver_note_launch(stream);
     return WM_OK;
 }
 
@@ -124,6 +136,6 @@ wm_status wm_workspace_of_call(const wm_call *call, int64_t *bytes) {
     }
     WM_TRY(wm_gpu_get(call->device_index, &gpu));
     WM_TRY(wm_plan_steps(call, wm_gpu_target(gpu), plans));
-    *bytes = needed_bytes(call, plans);
+    *bytes = needed_bytes(call, plans, true);
     return WM_OK;
 }

@@ -119,7 +119,13 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
     spec->tiles_have_depth = true;
     choose_loaders(problem, spec);
     const char *fault = check_tile(spec);
-    return fault ? fault : wm_complete_pipeline(problem, device, plan);
+    const bool can_gate = spec->b_type == TYPE_BF16 && spec->tile_n % 64 == 0 && problem->b_order == ORDER_ALONG_K &&
+                          !spec->a_by_threads && (spec->tile_m <= 128 || spec->tile_n <= 128);
+    return fault ? fault : wm_complete_gating(problem, device, can_gate, plan);
+}
+
+static void cost(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
+    wm_cost_as_ungated(problem, device, wm_sm90_estimate, plan);
 }
 
 static void vary_source(const void *values, wm_source *source) {
@@ -133,8 +139,9 @@ const wm_family wm_broad_family = {"broad",
                                    WM_PIPELINE_FAMILY,
                                    .vary_source = vary_source,
                                    .formats = WM_MMA_FORMATS,
+                                   .finds_rows = ROWS_BY_INDEX,
                                    .settings = SETTINGS,
                                    .declines = declines,
                                    .candidates = candidates,
                                    .complete = complete,
-                                   .cost = wm_sm90_estimate};
+                                   .cost = cost};

@@ -5,7 +5,9 @@
 #define WM_FAMILIES(ROW)                                                                                               \
     ROW(skinny)                                                                                                        \
     ROW(tall)                                                                                                          \
+    ROW(slim)                                                                                                          \
     ROW(broad)                                                                                                         \
+    ROW(routed)                                                                                                        \
     ROW(tmem)                                                                                                          \
     ROW(shrink)                                                                                                        \
     ROW(expand)                                                                                                        \

@@ -30,31 +30,11 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
         return "a tile with a side of 256 needs K above 128, and cannot split it";
     if (spec->strip_parts > 1 && (c->tile_m == MAX_TILE_ROWS || c->tile_n > WIDEST_PIECE))
         return "a tile with a side of 256 needs blocks of scales that are 128 deep";
-    plan->does_next_step = problem->terms.precedes_gate && problem->terms.gate && c->tile_n == 2 * SCALE_BLOCK &&
-                           problem->n % c->tile_n == 0 && !spec->b_scale_per_row && problem->d_type == TYPE_BF16;
-    /* A gated plan stages nothing, but has the ring of its twin that does. */
-    c->staging = plan->does_next_step ? CHOOSE : c->staging;
-    const char *fault = wm_complete_pipeline(problem, device, plan);
-    if (!fault && plan->does_next_step) {
-        spec->gate = problem->terms.gate;
-        spec->staging = c->staging = 0;
-        plan->shared_bytes = wm_sm90_shared_bytes(*spec, c->stages);
-    }
-    return fault;
+    return wm_complete_gating(problem, device, c->tile_n == 2 * SCALE_BLOCK && !spec->b_scale_per_row, plan);
 }
 
-/* The gate takes about as long as the stores that it saves, so a gated plan is costed as its twin that makes them. */
 static void cost(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
-    wm_plan twin = *plan;
-    if (plan->does_next_step) {
-        twin.config = plan->asked;
-        wm_start_pipeline(problem, &twin);
-        wm_pipeline_config_of(&twin)->staging = CHOOSE;
-        wm_complete_pipeline(problem, device, &twin);
-    }
-    wm_cost_scaled(problem, device, &twin);
-    plan->estimated_us = twin.estimated_us;
-    plan->reason = twin.reason;
+    wm_cost_as_ungated(problem, device, wm_cost_scaled, plan);
 }
 
 static void vary_source(const void *spec, wm_source *source) {
@@ -65,6 +45,7 @@ const wm_family wm_tall_family = {"tall",
                                   WM_PIPELINE_FAMILY,
                                   .vary_source = vary_source,
                                   .formats = WM_SCALED_FORMATS,
+                                  .finds_rows = ROWS_BY_INDEX,
                                   .settings = wm_pipeline_settings,
                                   .declines = wm_scaled_declines,
                                   .candidates = candidates,

@@ -3,7 +3,7 @@
 #include "base/device.h"
 #include "plan/config.h"
 #include "plan/problem.h"
-#include "shared/spec.h"
+#include "shared/routed.h"
 
 /* One kernel: a family, and the values of its WM_SPEC. */
 typedef struct {
@@ -30,6 +30,7 @@ typedef struct {
     wm_spec adder;                              /* of any config that streams */
     i32 jobs; /* if not 0, every tile is streamed, by this many jobs that the blocks take in turn */
     bool does_next_step, is_tuned;
+    bool claims_tiles; /* if the workspace has room for a wm_tile_counter, which it does not require */
     i64 workspace_bytes;
     double estimated_us;
     const char *reason; /* what bounds its time, or why the faster families declined */
@@ -43,11 +44,12 @@ typedef struct {
     i32 place; /* of its name in the call's plan, "FIRST;SECOND" */
     wm_problem problem;
     wm_gathering conv; /* for the problem to point to */
-    wm_view gated_d;   /* what a plan that does the next step writes in place of d */
+    wm_view fused_d;   /* what a plan that does the next step writes in place of d */
     union {
         wm_gemm_params gemm;
         char own[sizeof(wm_gemm_params)];
     } params;
+    wm_routing routing; /* set only if the problem is routed */
 } wm_step;
 
 /* What it takes to compile and load a kernel. */
@@ -83,6 +85,7 @@ struct wm_family {
     bool has_tile;              /* in its plans' names, and at the start of its spec */
     bool is_last_resort;        /* It adds in an order of its own, so it runs only where no other family can. */
     bool needs_opting_in;       /* Unless the device's opts_in_to_tmem is set, it runs only where a call names it. */
+    i32 finds_rows;             /* ROWS_BY_INDEX or ROWS_BY_ROUTING, if it can */
     const wm_setting *settings; /* in the order of its plans' names, up to one with no name */
     /* NULL if the family can run the problem, or else why not. */
     const char *(*declines)(const wm_problem *problem, const wm_device *device);

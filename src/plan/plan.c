@@ -5,6 +5,9 @@
 #include "base/error.h"
 
 const char *wm_declines(const wm_family *family, const wm_problem *problem, const wm_device *device) {
+    if (problem->finds_rows && problem->finds_rows != family->finds_rows)
+        return problem->finds_rows == ROWS_BY_INDEX ? "it cannot gather the rows of a"
+                                                    : "if one of a layer's GEMMs is routed, both must be";
     const char *reason = family->declines(problem, device);
     const bool reads_both = wm_is_among(problem->a, family->formats) && wm_is_among(problem->b, family->formats);
     return reason || reads_both ? reason : "it does not read these number formats";
@@ -14,6 +17,8 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
                             wm_plan *plan) {
     *plan = (wm_plan){*config, *config, .cluster_blocks = 1};
     const char *fault = config->family->complete(problem, device, plan);
+    if (!fault && problem->terms.must_gate && !plan->does_next_step)
+        return "a layer this large needs a first GEMM that gates";
     return fault || plan->cluster_blocks <= wm_largest_cluster(device) ? fault : "its clusters do not fit the context";
 }
 

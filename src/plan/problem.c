@@ -32,7 +32,7 @@ static i32 round_rows(i32 rows, bool is_mean) {
 
 wm_problem wm_class_of(const wm_problem *p) {
     wm_problem class = *p;
-    if (!p->conv) {
+    if (!p->conv && !p->routed.tokens) {
         class.m = round_rows(p->m, false);
         class.group_rows = round_rows(p->group_rows, !wm_rows_are_known(p));
     }

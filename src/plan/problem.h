@@ -2,6 +2,7 @@
 #pragma once
 #include "plan/format.h"
 #include "shared/params.h"
+#include "shared/route_keys.h"
 #include "warpmill.h"
 
 /* Which way an operand's adjacent elements lie, and whether TMA and vector loads can take its address and strides. */
@@ -17,6 +18,16 @@ typedef struct {
     i32 fits_im2col; /* 1 if TMA can do that */
 } wm_gathering;
 
+/* Where the rows of a are: in the order of d's; where wm_gemm_params.a_rows says; or where a layer's routing does. */
+enum { ROWS_IN_ORDER, ROWS_BY_INDEX, ROWS_BY_ROUTING };
+
+/* For ROWS_BY_ROUTING. The problem's m is then the slots, and its n counts both the gates and the ups. */
+typedef struct {
+    i32 tokens, experts, all_experts;
+    i32 is_second, pairs, activation, weighs_input;
+    wm_route_spec route; /* all zero unless it is given logits */
+} wm_routed_kind;
+
 /* What the caller, or the other steps of its call, ask of a plan or allow it. */
 typedef struct {
     i64 workspace_bytes; /* the most that it may use: 0, INT64_MAX, or in a context's share of a GPU, a cap */
@@ -27,6 +38,8 @@ typedef struct {
     i32 precedes_gate;    /* the next step gates its results, unless the plan does that too */
     i32 index_is_settled; /* as in wm_pipeline_spec */
     i32 gate;             /* ACT_SILU, ... if a plan may do that step with this activation */
+    i32 must_gate;        /* 1 if it has to, as there is no memory for d */
+    i32 unused;
 } wm_terms;
 
 typedef struct {
@@ -40,7 +53,8 @@ typedef struct {
     i32 groups_share_b;  /* 1 if several groups may read the same weights */
     i32 d_fits_tma;      /* also says that N is a multiple of 8 */
     i32 aligned_results; /* as in WM_RESULT_FIELDS */
-    i32 unused;
+    i32 finds_rows;      /* ROWS_IN_ORDER, ... */
+    wm_routed_kind routed;
     wm_terms terms;
     const wm_gathering *conv; /* NULL unless it is one; its layout is then LAYOUT_BATCH */
 } wm_problem;

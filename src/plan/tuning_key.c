@@ -70,6 +70,8 @@ static void name_kind(const wm_problem *p, const wm_device *device, bool as_fp32
         add_geometry(kind, &p->conv->shape);
     if (p->layout == LAYOUT_CONTIGUOUS || wm_has_segments(p->layout))
         add_groups_reached(kind, p);
+    if (p->routed.tokens)
+        add(kind, " routed");
     if (p->activation || p->terms.precedes_gate)
         add(kind, " %s", p->terms.precedes_gate ? "gated" : ACTIVATIONS[p->activation]);
     for (const wm_family *const *f = wm_families; device->opts_in_to_tmem && *f; f++)
@@ -92,7 +94,7 @@ wm_tuning_key wm_tuning_key_of(const wm_problem *p, const wm_device *device, wm_
     class.terms.precedes_gate &= likeness < LIKE_BUT_FOR_GATE;
     if (likeness != LIKE_IN_FORMAT_1)
         name_kind(&class, device, likeness != LIKE_IN_ALL, key.kind);
-    else if (wm_is_among(p->b, WM_MMA_FORMATS)) /* It knew no others. */
+    else if (wm_is_among(p->b, WM_MMA_FORMATS) && !p->routed.tokens) /* It knew no others. */
         name_first_kind(p, key.kind);
     int bit = 0;
 #define SET_BIT(word, field) key.conditions |= (u32)(p->field != 0) << bit++;

@@ -111,13 +111,13 @@ wm_operands wm_describe_operands(const wm_shape *shape, int64_t m, int32_t devic
     return x;
 }
 
-wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_options *options, wm_purpose purpose,
+wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_options *options, wm_aim aim,
                          wm_call *call) {
     static const double USUAL_SLOPE = 0.01;
     const wm_tensor *t = x->at;
     const uint32_t rounds = shape->a_type == TYPE_TF32 ? WM_TF32 : 0;
     if (shape->layer)
-        return shape->layer->lower(shape, x, options, purpose, call);
+        return shape->layer->lower(shape, x, options, aim, call);
     if (shape->kind == FP8_GEMM) {
         const wm_fp8_gemm_args args = {sizeof args,
                                        shape->layout,
@@ -134,11 +134,11 @@ wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_o
                                        .expected_m = shape->expected_m,
                                        .workspace = x->workspace,
                                        x->workspace_bytes};
-        return wm_lower(wm_lower_fp8_gemm, &args, options, purpose, call);
+        return wm_lower(wm_lower_fp8_gemm, &args, options, aim, call);
     }
     if (shape->kind == PRENORM_GEMM) {
         const wm_prenorm_gemm_args args = {sizeof args, 0, t[A], t[B], t[D], t[SQUARES]};
-        return wm_lower(wm_lower_prenorm_gemm, &args, options, purpose, call);
+        return wm_lower(wm_lower_prenorm_gemm, &args, options, aim, call);
     }
     if (shape->kind == CONV2D) {
         const wm_conv_shape *c = &shape->conv;
@@ -162,7 +162,7 @@ wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_o
                                      x->workspace,
                                      x->workspace_bytes,
                                      rounds};
-        return wm_lower(wm_lower_conv2d, &args, options, purpose, call);
+        return wm_lower(wm_lower_conv2d, &args, options, aim, call);
     }
     if (shape->kind == GROUPED_GEMM) {
         const uint32_t flags =
@@ -183,7 +183,7 @@ wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_o
                                            .beta = &x->beta,
                                            .slope = USUAL_SLOPE,
                                            .activation = shape->activation};
-        return wm_lower(wm_lower_grouped_gemm, &args, options, purpose, call);
+        return wm_lower(wm_lower_grouped_gemm, &args, options, aim, call);
     }
     const wm_gemm_args args = {sizeof args,
                                shape->layout,
@@ -205,10 +205,10 @@ wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_o
                                x->workspace,
                                x->workspace_bytes,
                                rounds};
-    return wm_lower(wm_lower_gemm, &args, options, purpose, call);
+    return wm_lower(wm_lower_gemm, &args, options, aim, call);
 }
 
-wm_status wm_lower_for_gpu(const wm_shape *shape, int64_t m, wm_call *call) {
+wm_status wm_lower_for_gpu(const wm_shape *shape, int64_t m, wm_aim aim, wm_call *call) {
     const wm_operands x = wm_describe_operands(shape, m, WM_CUDA, 0);
-    return wm_lower_shape(shape, &x, &shape->options, TO_PLAN, call);
+    return wm_lower_shape(shape, &x, &shape->options, aim, call);
 }

@@ -31,7 +31,7 @@ typedef struct {
 /* What the next two functions do for a shape that is not one GEMM. */
 struct wm_layer_kind {
     void (*describe)(const wm_shape *shape, int64_t m, wm_tensor place, wm_tensor *at);
-    wm_status (*lower)(const wm_shape *shape, const wm_operands *x, const wm_options *options, wm_purpose purpose,
+    wm_status (*lower)(const wm_shape *shape, const wm_operands *x, const wm_options *options, wm_aim aim,
                        wm_call *call);
 };
 
@@ -49,8 +49,8 @@ static inline wm_tensor wm_describe_status(const wm_operands *x) {
     return (wm_tensor){NULL, WM_INT32, x->at[A].device, x->at[A].device_index, 1, {1}, {1}};
 }
 
-wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_options *options, wm_purpose purpose,
+wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_options *options, wm_aim aim,
                          wm_call *call);
 
 /* Both of those, for planning and compiling. */
-wm_status wm_lower_for_gpu(const wm_shape *shape, int64_t m, wm_call *call);
+wm_status wm_lower_for_gpu(const wm_shape *shape, int64_t m, wm_aim aim, wm_call *call);

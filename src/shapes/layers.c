@@ -19,7 +19,7 @@ static void describe_moe(const wm_shape *s, int64_t m, wm_tensor place, wm_tenso
         at[WEIGHTS] = wm_packed(place, s->weights_type, 2, slots);
 }
 
-static wm_status lower_moe(const wm_shape *s, const wm_operands *x, const wm_options *options, wm_purpose purpose,
+static wm_status lower_moe(const wm_shape *s, const wm_operands *x, const wm_options *options, wm_aim aim,
                            wm_call *call) {
     const wm_tensor *t = x->at;
     wm_moe_args args = {sizeof args,
@@ -37,7 +37,7 @@ static wm_status lower_moe(const wm_shape *s, const wm_operands *x, const wm_opt
                         x->workspace,
                         x->workspace_bytes};
     *(s->layout == WM_MASKED ? &args.counts : &args.topk_ids) = t[INDEX];
-    return wm_lower(wm_lower_moe, &args, options, purpose, call);
+    return wm_lower(wm_lower_moe, &args, options, aim, call);
 }
 
 static void describe_logits(const wm_shape *s, int64_t m, wm_tensor place, wm_tensor *at) {
@@ -53,13 +53,13 @@ static void describe_logits(const wm_shape *s, int64_t m, wm_tensor place, wm_te
         at[PAGES] = wm_packed(place, WM_INT32, 2, (int64_t[]){s->groups, pages});
 }
 
-static wm_status lower_logits(const wm_shape *s, const wm_operands *x, const wm_options *options, wm_purpose purpose,
+static wm_status lower_logits(const wm_shape *s, const wm_operands *x, const wm_options *options, wm_aim aim,
                               wm_call *call) {
     (void)s;
     const wm_tensor *t = x->at;
     const wm_mqa_logits_args args = {sizeof args,      0,        t[A],          t[B], t[B_SCALE], t[WEIGHTS],
                                      .ends = t[INDEX], t[PAGES], .logits = t[D]};
-    return wm_lower(wm_lower_mqa_logits, &args, options, purpose, call);
+    return wm_lower(wm_lower_mqa_logits, &args, options, aim, call);
 }
 
 const wm_layer_kind wm_moe_kind = {describe_moe, lower_moe}, wm_logits_kind = {describe_logits, lower_logits};

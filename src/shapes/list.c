@@ -41,7 +41,7 @@ static wm_status check_line(char *line, int *sweeps) {
                           MOST_SWEEPS);
     WM_TRY(wm_device_preset("sm_90a", &any.device));
     for (size_t i = 0; i == 0 || i < shape.m_count; i++) {
-        WM_TRY(wm_lower_for_gpu(&shape, shape.m_count ? shape.ms[i] : 1, &call));
+        WM_TRY(wm_lower_for_gpu(&shape, shape.m_count ? shape.ms[i] : 1, wm_aim_to_plan("sm_90a"), &call));
         if (!call.places) /* Only a GEMM is sure to have a plan. */
             WM_TRY(wm_plan_steps(&call, &any, plans));
     }

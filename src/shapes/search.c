@@ -56,7 +56,8 @@ static wm_status add_candidates(const sweep *w, const wm_problem *problem) {
 static wm_status lower_at(sweep *w, int64_t size, wm_call *call) {
     if (w->capacity)
         w->shape.expected_m = size;
-    return wm_lower_for_gpu(&w->shape, w->capacity ? w->capacity : size, call);
+    return wm_lower_for_gpu(&w->shape, w->capacity ? w->capacity : size, (wm_aim){TO_PLAN, w->target->device.arch},
+                            call);
 }
 
 /* A step that a plan takes over is added all the same, since another plan may be named or stand in. */

@@ -84,7 +84,7 @@ static void launch(const wm_shape *shape, const char *plan) {
     for (int device = 0; device < MOCK_DEVICES; device++) {
         const wm_operands x = wm_describe_operands(shape, shape->m_count ? shape->ms[0] : 1, WM_CUDA, device);
         wm_call call;
-        wm_status status = wm_lower_shape(shape, &x, &options, TO_PLAN, &call);
+        wm_status status = wm_lower_shape(shape, &x, &options, (wm_aim){.purpose = TO_PLAN}, &call);
         if (status == WM_OK)
             status = wm_run_call(&call, NULL);
         CHECK(status == WM_OK || (plan && status <= WM_UNSUPPORTED), "%s", wm_last_error());
@@ -136,7 +136,7 @@ static bool try_tuning(char *text) {
     wm_shape shape;
     char line[] = "fp8-gemm --n 4096 --k 7168";
     CHECK(!wm_device_preset("sm_90a", &target.device) && !wm_parse_shape(line, &shape) &&
-              !wm_lower_for_gpu(&shape, 100, &call),
+              !wm_lower_for_gpu(&shape, 100, wm_aim_to_plan("sm_90a"), &call),
           "%s", wm_last_error());
     const bool is_read = wm_parse_tuning(file.data, file.length, &target.device, &target.tuning) == WM_OK;
     CHECK(wm_plan_step(&call, call.steps, &target, &plan) == WM_OK, "%s", wm_last_error());

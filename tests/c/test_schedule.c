@@ -6,7 +6,7 @@
 #include "problems.h"
 #include "shared/sm90_frame.h"
 
-enum { MAX_ROWS = 1 << 17, MAX_GROUPS = 80, MAX_COLS = 64 };
+enum { MAX_ROWS = 1 << 17, MAX_GROUPS = 80, MAX_COLS = 128 };
 
 typedef struct {
     wm_problem problem;

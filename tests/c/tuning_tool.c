@@ -32,7 +32,7 @@ static wm_status print_or_save_plans(const char *path, const wm_target *target, 
     shape.options.plan = plan;
     for (size_t i = 0; i < shape.m_count; i++) {
         wm_call call;
-        WM_TRY(wm_lower_for_gpu(&shape, shape.ms[i], &call));
+        WM_TRY(wm_lower_for_gpu(&shape, shape.ms[i], wm_aim_to_plan("sm_90a"), &call));
         for (i32 j = 0; j < call.count; j++)
             if (!call.steps[j].family)
                 WM_TRY(print_or_save(path, target, &call, &call.steps[j]));

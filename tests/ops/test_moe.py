@@ -15,6 +15,10 @@ CASES = {
     "one_token": Case(1, 8, 64, 256, 128),
     "many_rows": Case(700, 4, 4, 520, 384, beta=1.0, limit=7.0, factor=2.5),
     "many_aligned_rows": Case(700, 4, 4, 528, 384, beta=1.0, limit=7.0, factor=2.5),
+    "gathered": Case(700, 4, 4, 640, 384, beta=1.0, limit=7.0, factor=2.5),
+    "gathered_bf16": Case(700, 4, 4, 576, 384, w_type=BF16, beta=1.0, limit=7.0),
+    "gathered_from_fp8": Case(300, 11, 12, 640, 128, x_type=E4M3, all_experts=16),
+    "too_wide_to_gather": Case(300, 2, 2, 256, 1152),
     "many_choices": Case(9, 35, 40, 144, 128),
     "many_experts": Case(600, 9, 4096, 16, 16),
     "fp8_in": Case(x_type=E4M3, index_type=torch.int64, weights_type=BF16, out_type=FP32),
@@ -59,7 +63,9 @@ def test_any_sizes(device, seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["plain", "many_rows", "masked", "bf16_weights", "halves_joined"])
+@pytest.mark.parametrize(
+    "name", ["plain", "many_rows", "masked", "bf16_weights", "halves_joined", "gathered", "gathered_bf16"]
+)
 def test_every_tile_of_both_gemms(name):
     layer = Layer(CASES[name], "cuda", True)
     for plan in {re.sub(r",(room|resident|stages|staging)=\d+", "", p): p for p in layer.plans()}.values():
@@ -68,7 +74,7 @@ def test_every_tile_of_both_gemms(name):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("name", ["many_aligned_rows", "masked", "expert_map", "bf16_scales"])
+@pytest.mark.parametrize("name", ["many_aligned_rows", "masked", "expert_map", "bf16_scales", "gathered"])
 def test_the_gate_gives_the_same_bits_inside_the_first_gemm(name):
     layer = Layer(CASES[name], "cuda", False)
     apart = layer.run(plan="skinny:16x64;")
@@ -76,8 +82,19 @@ def test_the_gate_gives_the_same_bits_inside_the_first_gemm(name):
 
 
 @pytest.mark.gpu
-def test_a_token_does_not_depend_on_the_others():
-    layer = Layer(CASES["many_rows"], "cuda", False)
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("name", ["gathered_bf16", "masked_bf16"])
+def test_the_gate_gives_the_same_bits_inside_a_gemm_of_bf16(name):
+    layer = Layer(CASES[name], "cuda", False)
+    apart = layer.run(plan="broad:64x80;")[layer.valid]
+    for tile in "16x64", "128x128,pair=1", "128x256,pair=2", "192x128":
+        assert same_bits(layer.run(plan=f"broad:{tile};", sm_budget=4)[layer.valid], apart)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["many_rows", "gathered", "gathered_bf16"])
+def test_a_token_does_not_depend_on_the_others(name):
+    layer = Layer(CASES[name], "cuda", False)
     whole = layer.run(batch_invariant=True)
     few = {name: layer.arguments[name][5:8] for name in ("topk_ids", "topk_weights")}
     layer.x = layer.x[5:8]
@@ -85,8 +102,8 @@ def test_a_token_does_not_depend_on_the_others():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["one_token", "many_rows"])
-def test_graphs_follow_new_routing_in_at_most_five_kernels(name):
+@pytest.mark.parametrize(("name", "kernels"), [("one_token", (2, 3)), ("many_rows", (4, 5))])
+def test_graphs_follow_new_routing_in_few_kernels(name, kernels):
     layer, graph = Layer(CASES[name], "cuda", True), torch.cuda.CUDAGraph()
     captured = layer.arguments
     band, out = guarded(layer.x.shape, BF16, "cuda")
@@ -102,7 +119,7 @@ def test_graphs_follow_new_routing_in_at_most_five_kernels(name):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         layer.call(out=out)
         torch.cuda.synchronize()
-    assert sum(event.device_type.name == "CUDA" for event in profile.events()) in (4, 5)
+    assert sum(event.device_type.name == "CUDA" for event in profile.events()) in kernels
 
 
 @pytest.mark.gpu
@@ -114,6 +131,32 @@ def test_the_workspace_follows_the_slots_and_not_the_experts():
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     assert peak_bytes(32, 256) < 1.05 * peak_bytes(32, 4) < 0.15 * peak_bytes(320, 4)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "inner", "experts"), [(2048, 768, 128), (7168, 256, 256)], ids=["qwen3", "deepseek"]
+)
+def test_many_tokens_need_under_half_of_a_copy_and_a_result_for_each_slot(hidden, inner, experts):
+    w1, w2 = (
+        (torch.empty(2, n, k, dtype=E4M3), torch.empty(2, n // 128, k // 128))
+        for n, k in ((2 * inner, hidden), (hidden, inner))
+    )
+    ids, places = torch.empty(4096, 8, dtype=torch.int32), torch.empty(experts, dtype=torch.int32)
+    call = torch.empty(4096, hidden, dtype=BF16), w1, w2, ids, torch.empty(4096, 8)
+    plan = warpmill.plans(warpmill.moe, *call, expert_map=places, arch="sm_90a")[0]
+    assert plan.workspace_bytes < ids.numel() * (3 * hidden + inner) / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("w_type", [E4M3, BF16], ids=str)
+def test_a_layer_whose_second_gemm_takes_two_turns(w_type):
+    """Its rows have the bits of smaller batches, which take one."""
+    layer = Layer(Case(300, 8, 4, 1152, 640, w_type=w_type), "cuda", False)
+    bias = torch.randn(4, 1152, device="cuda")
+    expected = layer.call(bias2=bias, batch_invariant=True)
+    many = {name: layer.arguments[name].repeat(13, 1) for name in ("topk_ids", "topk_weights")}
+    layer.x = layer.x.repeat(13, 1)
+    assert same_bits(layer.call(**many, bias2=bias, batch_invariant=True), expected.repeat(13, 1))
 
 
 def test_out_may_be_x(device):
@@ -219,4 +262,4 @@ def test_the_planner_gates_inside_the_first_gemm_if_there_are_many_rows():
         return layer.plans(arch="sm_90a")[0]
 
     assert first_plan(2048).startswith(GATED)
-    assert first_plan(1).startswith("skinny")
+    assert first_plan(1).startswith("routed")

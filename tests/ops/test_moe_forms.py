@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from formats import FORMATS, WHOLE, activations, integers, scaled
+from moe_oracle import second_plan
 from oracle import BF16, E4M3, FP32, same_bits
 from torch.nn import functional
 
@@ -81,7 +82,7 @@ class Layer:
     def rounded(self, h):
         """As it is multiplied, and how far from that it may be."""
         form, scale, kind = self.form, 1, BF16
-        if form.weights in FORMATS:
+        if form.weights in FORMATS and not self.is_routed:
             depth, kind = min(128, FORMATS[form.weights][1]), E4M3
             peaks = functional.pad(h.abs(), (0, -form.inner % depth)).unflatten(-1, (-1, depth)).amax(-1)
             scale = (peaks.clamp(min=1e-30) / 448).repeat_interleave(depth, -1)[..., : form.inner]
@@ -92,7 +93,8 @@ class Layer:
 
     def expert(self, number, x):
         form, act = self.form, ACTIVATIONS[self.form.activation]
-        sums = (x @ self.w1[number].T + self.bias1[number]).to(BF16).double()
+        sums = x @ self.w1[number].T + self.bias1[number]
+        sums = sums if self.is_routed else sums.to(BF16).double()
         g, u = (
             (sums[:, 0::2], sums[:, 1::2])
             if form.pairs == "interleaved"
@@ -116,6 +118,7 @@ class Layer:
 
     def run(self, **settings):
         result = warpmill.moe(**self.arguments, **settings, out_dtype=FP32)
+        self.is_routed = self.device == "cuda" and "routed" in second_plan(**self.arguments, **settings)
         expected, bound = self.reference()
         assert result.shape == expected.shape
         assert ((result.cpu() - expected).abs() <= bound).all(), (self.form, settings)
@@ -146,6 +149,27 @@ FORMS = [
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: "-".join(map(str, vars(form).values())))
 def test_each_form(device, form):
     Layer(form, device).run()
+
+
+FEW = [
+    *(Form(name, hidden=384, inner=256) for name in FORMATS),
+    *(Form("bf16", activation, inner=192) for activation in ACTIVATIONS),
+    *(Form(weights, "relu2", "none", True) for weights in ("bf16", "channel")),
+    *(Form(weights, pairs="interleaved", has_bias=True) for weights in ("bf16", "mxfp8", "32x32")),
+    *(Form(weights, pairs=pairs, has_bias=True) for weights, pairs in [("tensor", "apart"), ("64x64", "given")]),
+    *(Form(weights, routing=way) for weights in ("bf16", "64x64") for way in ("on_input", "uncombined", "unweighted")),
+    Form(limit_after=True),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("form", FEW, ids=lambda form: "-".join(map(str, vars(form).values())))
+def test_each_form_with_few_tokens(form):
+    for tokens, plan in (3, None), (40, "routed:16x64;routed:8x128"):
+        layer = Layer(Form(**vars(form) | {"tokens": tokens}), "cuda")
+        layer.run(plan=plan)
+        assert layer.is_routed
 
 
 @pytest.mark.parametrize("seed", range(12))

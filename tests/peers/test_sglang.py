@@ -31,6 +31,7 @@ def engine(device, tmp_path_factory):
             patch.syspath_prepend(SITE)
             patch.syspath_prepend(folder)
             local = {"GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
+            local["OMP_NUM_THREADS"] = "1"  # Its ranks are forks, which would wait for threads that they lack.
             own = {"SGLANG_CACHE_DIR": str(folder), "SGLANG_USE_MESSAGE_QUEUE_BROADCASTER": "0", "WARPMILL_DISABLE": ""}
             for name, value in (local | own | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})).items():
                 patch.setenv(name, value)

@@ -10,6 +10,8 @@ from operations import OPERATIONS, Call
 from oracle import BF16, same_bits
 from programs import ROOT, included_first, run
 
+import warpmill
+
 pytestmark = pytest.mark.gpu
 each_operation = pytest.mark.parametrize("name", OPERATIONS)
 REPEATS, IN_A_GRAPH = int(os.environ.get("WARPMILL_TEST_REPEATS", "2000")), 50
@@ -77,8 +79,28 @@ def test_a_planted_fault_is_noticed(fault, test, words):
 
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize(
-    "name", ["fp8_dense", "fp8_decode", "fp8_ids", "gemm", "lists", "prenorm", "moe", "logits_paged"]
+    "name", ["fp8_dense", "fp8_decode", "fp8_ids", "gemm", "lists", "prenorm", "moe", "moe_few", "logits_paged"]
 )
 def test_random_delays_in_each_role_change_nothing(name):
     test = f"robustness/test_races.py::test_bits_repeat_while_another_stream_takes_sms_and_bandwidth[{name}]"
     assert "1 passed" in pytest_with("DELAYS", test, WARPMILL_TEST_REPEATS=1)
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("plan", ["broad:128x128", "broad:128x256,pair=2", "broad:64x128,pair=1,room=2"])
+def test_tiles_are_each_done_once_whoever_claims_them(plan):
+    """Six kernels hold SMs, so some blocks start late. The result is added to c, so a tile done twice would show."""
+    a, b = (torch.randint(-2, 3, shape, device="cuda").bfloat16() for shape in ((4096, 2048), (2048, 3000)))
+    expected, streams = a.double() @ b.double(), [torch.cuda.Stream() for _ in range(6)]
+    total, graph = torch.zeros(4096, 3000, device="cuda"), torch.cuda.CUDAGraph()
+    assert warpmill.workspace_bytes(warpmill.gemm, a, b, c=total, out=total, plan=plan) > 0
+    with torch.cuda.graph(graph):
+        for _ in range(3):
+            warpmill.gemm(a, b, c=total, out=total, plan=plan)
+    for turn in range(4):
+        for stream in streams[: 2 * turn]:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(4_000_000)
+        graph.replay()
+        torch.cuda.synchronize()
+    assert torch.equal(total.double(), 12 * expected)

@@ -3,6 +3,8 @@
 The first GEMM's sums are always exact. With `exact`, alpha is 0, which makes the sigmoid one half, and w2 has one value
 in each block, so the bits must match. Otherwise w2 is dense, and each element has a bound that allows for a value of h
 on the edge of its rounding.
+
+Routed GEMMs round less, and the plan that a call runs says whether it has those.
 """
 
 from dataclasses import dataclass
@@ -44,9 +46,15 @@ def block_scales(h, power_of_two):
     return (scale.log2().ceil().exp2() if power_of_two else scale).repeat_interleave(128, -1)[..., : h.shape[-1]]
 
 
+def second_plan(*arguments, **options):
+    """The name of the plan that this call's second GEMM runs on the GPU."""
+    return next(p.name for p in warpmill.plans(warpmill.moe, *arguments, **options) if p.name.startswith(";"))
+
+
 class Layer:
     def __init__(self, case, device, exact, seed=0):
         self.case, self.device, self.exact = case, device, exact
+        self.is_routed = False
         self.random = torch.Generator().manual_seed(seed)
         lead = (case.experts,) * bool(case.counts is not None) + (case.tokens,)
         values = self.integers(3, *lead, case.hidden)
@@ -118,11 +126,14 @@ class Layer:
     def expert(self, number, x):
         """Its result before rounding, and the bound on that."""
         case = self.case
-        g, u = (x @ self.w1_values[number].T).to(self.sum_type).double().split([case.inner] * 2, -1)
+        sums = x @ self.w1_values[number].T
+        g, u = (sums if self.is_routed else sums.to(self.sum_type)).double().split([case.inner] * 2, -1)
         if case.limit:
             g, u = g.clamp(max=case.limit), u.clamp(-case.limit, case.limit)
         h = (g * torch.sigmoid(self.gate["alpha"] * g) * (u + case.beta)).float().double()
         scale, kind = (block_scales(h, self.exact), E4M3) if case.w_type.itemsize == 1 else (1, case.w_type)
+        if self.is_routed and kind == E4M3:
+            scale, kind = 1, BF16
         low, h, high = ((h / scale * (1 + side * 2**-15)).to(kind).double() * scale for side in (-1, 0, 1))
         w2 = self.w2_values[number].T
         return h @ w2, (2**-9 * h.abs() + (high - low).abs()) @ w2.abs()
@@ -144,7 +155,10 @@ class Layer:
         return total * case.factor, ((bounds + 2**-7 * rows.abs()) * weights).sum(1) * abs(case.factor)
 
     def call(self, function=warpmill.moe, *first, **options):
-        return function(*first, self.x, self.w1, self.w2, **self.gate | self.arguments | options)
+        arguments = self.gate | self.arguments | options
+        if function is warpmill.moe and self.device == "cuda":
+            self.is_routed = "routed" in second_plan(self.x, self.w1, self.w2, **arguments)
+        return function(*first, self.x, self.w1, self.w2, **arguments)
 
     def plans(self, **options):
         return [plan.name for plan in self.call(warpmill.plans, warpmill.moe, **options)]

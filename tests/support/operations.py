@@ -149,6 +149,18 @@ def _moe(is_masked, d):
     return warpmill.moe, operands | routing | {"out": blank(BF16, *rows, 384)} | _status()
 
 
+def _moe_for_few(has_logits, d):
+    """Every product is one power of two, so it is exact whether or not the strides lead to quantising."""
+    function, arguments = _moe(False, d)
+    rows, signs = 3 * d.size, lambda *shape: d.integers(0, 2, *shape) * 2.0 - 1
+    for name, (n, k) in ("w1", (512, 384)), ("w2", (384, 256)):
+        arguments[name] = (signs(3, n, 1) * (torch.arange(k) == d.integers(0, k, 3, n, 1))).to(E4M3), arguments[name][1]
+    arguments |= {"x": (signs(rows, 384) * d.powers(rows, 384)).to(BF16), "out": blank(BF16, rows, 384)}
+    ids, weights = (arguments.pop(name)[:rows].clone() for name in ("topk_ids", "topk_weights"))
+    routing = {"logits": d.values(BF16, rows, 4), "top_k": 1, "renormalize": True}
+    return function, arguments | (routing if has_logits else {"topk_ids": ids, "topk_weights": weights})
+
+
 def _moe_with_biases(d):
     """Its first weights have blocks of 32, its hidden rows have a static scale, and its results stay apart."""
     function, arguments = _moe(False, d)
@@ -220,6 +232,8 @@ _GEMMS = {
         for (name, channels), which in itertools.product([("conv", 64), ("stem", 3)], ["fprop", "dgrad", "wgrad"])
     },
     "moe": functools.partial(_moe, False),
+    "moe_few": functools.partial(_moe_for_few, False),
+    "moe_logits": functools.partial(_moe_for_few, True),
     "moe_with_biases": _moe_with_biases,
     "linear": _linear,
     "moe_masked": functools.partial(_moe, True),

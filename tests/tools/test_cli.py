@@ -82,7 +82,8 @@ def test_bench(device, problem):
 
 
 LAYERS = {
-    "moe --m 9 --n 256 --k 384 --groups 6 --top-k 2": "dispatch skinny gate skinny combine",
+    "moe --m 9 --n 256 --k 384 --groups 6 --top-k 2": "routed routed combine",
+    "moe --m 4096 --n 256 --k 384 --groups 6 --top-k 2 --b-type bf16": "dispatch broad broad combine",
     "moe --m 300 --n 72 --k 200 --groups 3 --top-k 2 --b-type bf16": "dispatch broad gate broad combine",
     "moe --m 9 --n 96 --k 384 --groups 6 --b-format e4m3/1x32/uint8": "dispatch skinny gate skinny combine",
     "moe-masked --m 40 --n 128 --k 256 --groups 4 --expected-m 9": "gate skinny gate skinny",

@@ -168,8 +168,17 @@ def test_sm100s_own_kernels(monkeypatch):
 def test_the_gemms_of_a_moe_layer():
     layer = moe_oracle.Layer(moe_oracle.Case(), "cpu", True)
     masked = moe_oracle.Layer(moe_oracle.Case(counts=(1,) * 5), "cpu", True)
-    for problem, plan in (layer, "tall:128x256;"), (layer, "tall:128x256,pair=2;"), (masked, "tall:128x256,pair=1;"):
-        assert not faults(problem.call(warpmill.precompile, warpmill.moe, plan=plan, arch="sm_90a").log)
+    plain = moe_oracle.Layer(moe_oracle.Case(w_type=BF16), "cpu", True)
+    jobs = [(layer, "tall:128x256;"), (layer, "tall:128x256,pair=2;"), (masked, "tall:128x256,pair=1;")]
+    for problem, plan in [*jobs, (plain, "broad:128x256;"), (plain, "broad:192x128;"), (plain, "routed:16x64;")]:
+        assert not faults(problem.call(warpmill.precompile, warpmill.moe, plan=plan, arch="sm_90a").log), plan
+
+
+def test_routed_gemms_with_the_most_scales_and_the_most_keys():
+    w1, w2 = (formats.scaled(None, torch.zeros(2, n, 256), formats.FORMATS["mxfp8"], "cpu")[0] for n in (512, 256))
+    routing = {"logits": torch.empty(16, 512), "top_k": 8, "expert_map": torch.empty(512, dtype=torch.int32)}
+    call = torch.empty(16, 256, dtype=BF16), w1, w2
+    assert not faults(warpmill.precompile(warpmill.moe, *call, **routing, plan="routed:16x128;", arch="sm_90a").log)
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80", "sm_86", "sm_89", "sm_100a", "sm_120"])
@@ -208,9 +217,9 @@ SMALL_KERNELS = """fp8-offsets --groups 2 --m 8 --n 64 --k 128
 grouped-gemm --groups 2 --m 8 --n 64 --k 64
 gemm --m 64 --n 64 --k 65536 --accumulate --activation gelu --schedule stream-k
 gemm --m 64 --n 64 --k 65536 --a-type fp64 --schedule stream-k
-moe --groups 2 --m 8 --n 128 --k 128
-moe --groups 2 --m 8 --n 128 --k 128 --a-type e4m3
-moe --groups 2 --m 8 --n 128 --k 128 --a-type fp16 --b-type fp16"""
+moe --groups 2 --m 80 --n 128 --k 128
+moe --groups 2 --m 80 --n 128 --k 128 --a-type e4m3
+moe --groups 2 --m 80 --n 128 --k 128 --a-type fp16 --b-type fp16"""
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])

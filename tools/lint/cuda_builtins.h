@@ -33,12 +33,14 @@ __device__ float4 make_float4(float, float, float, float);
 __device__ float fmaf(float, float, float), fmaxf(float, float), fabsf(float), __uint_as_float(unsigned);
 __device__ unsigned __byte_perm(unsigned, unsigned, unsigned), __float_as_uint(float), __ballot_sync(unsigned, int),
     min(unsigned, unsigned);
-__device__ unsigned atomicOr(unsigned *, unsigned), atomicMax(unsigned *, unsigned);
-__device__ int __any_sync(unsigned, int), __ffs(int), __reduce_min_sync(unsigned, int);
+__device__ unsigned atomicOr(unsigned *, unsigned), atomicMax(unsigned *, unsigned), atomicAdd(unsigned *, unsigned);
+__device__ unsigned long long atomicExch(unsigned long long *, unsigned long long);
+__device__ unsigned __match_any_sync(unsigned, int);
+__device__ int __any_sync(unsigned, int), __ffs(int), __clz(int), __reduce_min_sync(unsigned, int);
 __device__ int __popc(unsigned), __reduce_add_sync(unsigned, int), atomicAdd(int *, int);
 __device__ unsigned max(unsigned, unsigned);
 __device__ unsigned long __cvta_generic_to_shared(const void *);
-__device__ void __syncwarp();
+__device__ void __syncwarp(), __threadfence(), __nanosleep(unsigned);
 __device__ bool isnan(float);
 __device__ float erff(float), tanhf(float), __expf(float), __saturatef(float), __fdividef(float, float);
 __device__ float __fmul_rn(float, float), __fadd_rn(float, float), fma(float, float, float);

@@ -72,11 +72,13 @@ wm_status wm_map_conv(const wm_problem *problem, const wm_plan *plan, wm_sm90_pa
     wm_view other;
     if (is_wgrad) {
         wm_pixels_as_rows(&p->gemm.a, c, false, &other);
-        WM_TRY(wm_driver_map(&other, (wm_map_shape){1, problem->k, problem->m, strip, strip, true, ahead}, &p->a_map));
+        WM_TRY(wm_driver_map(
+            &other, (wm_map_shape){1, problem->k, problem->m, strip, strip, true, .reads_ahead = ahead}, &p->a_map));
     } else {
         const i32 box_rows = pass == PASS_DGRAD ? strip : plan->config.tile_n >> (plan->config.pair == PAIR_DOWN);
         wm_taps_as_groups(&p->gemm.b, c, &other);
-        WM_TRY(wm_map_with_end(&other, (wm_map_shape){taps, c->outputs, c->inputs, box_rows, strip, true, ahead},
+        WM_TRY(wm_map_with_end(&other,
+                               (wm_map_shape){taps, c->outputs, c->inputs, box_rows, strip, true, .reads_ahead = ahead},
                                &p->b_map, pass == PASS_FPROP ? &p->b_end_map : NULL));
     }
     return map_results(problem, plan, p);

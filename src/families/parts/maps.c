@@ -1,6 +1,9 @@
 #include "families/parts/maps.h"
 
+#include <time.h>
+
 #include "base/error.h"
+#include "base/hash.h"
 #include "families/parts/conv_maps.h"
 #include "plan/cost/sm90.h"
 
@@ -13,7 +16,8 @@ wm_status wm_map_with_end(const wm_view *view, wm_map_shape shape, wm_tensor_map
 wm_status wm_map_results(const wm_view *d, i32 groups, const wm_problem *problem, const wm_plan *plan,
                          wm_sm90_params *p) {
     const i32 cols = wm_sm90_frame_of(*wm_pipeline_spec_of(plan)).chunk_cols;
-    return wm_driver_map(d, (wm_map_shape){groups, problem->m, problem->n, 16, cols, cols % 32 == 0, false}, &p->d_map);
+    return wm_driver_map(d, (wm_map_shape){groups, problem->m, problem->n, 16, cols, .swizzles = cols % 32 == 0},
+                         &p->d_map);
 }
 
 /* Maps an operand whose lines run across K. kernels/parts/tma_loader.h explains the form for groups of K. */
@@ -29,7 +33,7 @@ static wm_status map_transposed(const wm_problem *problem, wm_view view, wm_map_
                                  shape.box_cols,
                                  square,
                                  true,
-                                 shape.reads_ahead};
+                                 .reads_ahead = shape.reads_ahead};
     return wm_driver_map(&view, across, map);
 }
 
@@ -43,6 +47,14 @@ static wm_status map_operand(const wm_problem *problem, const wm_view *view, i32
     return wm_map_with_end(view, shape, map, end_map);
 }
 
+/* It is drawn for each launch, so that no caller's data can be made to match it. */
+static u64 new_key(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    const i64 seed[] = {now.tv_sec, now.tv_nsec, (i64)(uintptr_t)&now};
+    return wm_quick_hash(0, seed, sizeof seed) | 1;
+}
+
 wm_status wm_bind_pipeline(const wm_step *step, const wm_plan *plan, i32 launch, void *argument) {
     (void)launch;
     const wm_problem *problem = &step->problem;
@@ -51,7 +63,7 @@ wm_status wm_bind_pipeline(const wm_step *step, const wm_plan *plan, i32 launch,
     wm_sm90_params *p = argument;
     *p = (wm_sm90_params){.gemm = step->params.gemm};
     if (spec->gate)
-        p->gemm.d = step->gated_d;
+        p->gemm.d = step->fused_d;
     const wm_sm90_frame frame = wm_sm90_frame_of(*spec);
     const i32 m = problem->m, n = problem->n, k = problem->k, groups = problem->groups;
     p->stages = c->stages;
@@ -62,14 +74,19 @@ wm_status wm_bind_pipeline(const wm_step *step, const wm_plan *plan, i32 launch,
     p->loads_early = problem->terms.constant_weights;
     p->evict = c->evict;
     p->keeps_pace = c->pace;
+    p->counter_key = plan->claims_tiles && p->gemm.workspace ? new_key() : 0;
     if (spec->pass)
         return wm_map_conv(problem, plan, p);
 
-    const wm_map_shape a_shape = {groups, m, k, p->box_rows, frame.strip_depth, true, c->ahead};
-    const wm_map_shape b_shape = {
-        p->gemm.schedule.weights,          n,    k,       c->tile_n >> (c->pair == PAIR_DOWN || spec->gate),
-        frame.strip_depth / frame.b_boxes, true, c->ahead};
-    if (!wm_quantizes(problem) && !spec->a_by_threads)
+    const wm_map_shape a_shape = {groups, m, k, p->box_rows, frame.strip_depth, true, .reads_ahead = c->ahead};
+    const wm_map_shape b_shape = {p->gemm.schedule.weights,
+                                  n,
+                                  k,
+                                  c->tile_n >> (c->pair == PAIR_DOWN || spec->gate),
+                                  frame.strip_depth / frame.b_boxes,
+                                  true,
+                                  .reads_ahead = c->ahead};
+    if (!wm_quantizes(problem) && !spec->a_by_threads && !spec->gathers)
         WM_TRY(map_operand(problem, &p->gemm.a, spec->a_transposed * frame.square, a_shape, &p->a_map,
                            wm_rows_are_aligned(problem->layout) ? &p->a_end_map : NULL));
     if (!spec->b_by_threads)

@@ -18,7 +18,7 @@ void wm_visit_variants(const wm_problem *problem, const wm_device *device, wm_co
     for (c->room = 1; c->room <= (is_large ? 1 : 4); c->room *= 2) {
         c->split = 1;
         c->resident = c->room;
-        for (c->pair = PAIR_NONE; c->pair <= (is_large ? PAIR_DOWN : PAIR_NONE); c->pair++)
+        for (c->pair = PAIR_NONE; c->pair <= (is_large && !problem->finds_rows ? PAIR_DOWN : PAIR_NONE); c->pair++)
             if (c->pair != PAIR_DOWN || problem->group_rows > c->tile_m / 2)
                 visit(context, &tile);
         c->pair = PAIR_NONE;
@@ -113,7 +113,7 @@ static const char *lay_out_grid(const wm_problem *problem, const wm_device *devi
 }
 
 /* These rules come from timing each setting against its neighbours on an H100 and an H200. Each is worth 1 to 5%. */
-static const char *choose_loads(const wm_problem *problem, wm_plan *plan) {
+static const char *choose_loads(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
     enum { L2_SHARE_BYTES = 16 << 20 }; /* of an operand that is to stay in L2 while the other one streams past */
     wm_pipeline_config *c = wm_pipeline_config_of(plan);
     const bool is_dense = wm_is_dense(problem->layout);
@@ -145,8 +145,9 @@ static const char *choose_loads(const wm_problem *problem, wm_plan *plan) {
               : (is_dense ? problem->m <= 256 : wm_is_broad(wm_pipeline_spec_of(plan)) && problem->n <= c->tile_n)
                   ? EVICT_ALWAYS
                   : EVICT_IF_READ_ONCE);
-    wm_choose(&c->ahead,
-              !is_dense || problem->layout == LAYOUT_K_SHARES || problem->n * row_bytes > 2 * L2_SHARE_BYTES);
+    /* On an H200 this costs up to 8% of the memory's rate. */
+    wm_choose(&c->ahead, device->memory_gb_per_s < 4000 && (!is_dense || problem->layout == LAYOUT_K_SHARES ||
+                                                            problem->n * row_bytes > 2 * L2_SHARE_BYTES));
     /* A single wave of narrow tiles is bound by L2, and is up to 7% slower on an H100 if its lower tiles run ahead.
      * Wider ones lose more by the idle arithmetic than they gain. */
     wm_choose(&c->pace, is_dense && c->tile_n <= 64 && tile_rows > 1 && c->tail == 1 && c->room == 1 &&
@@ -164,6 +165,7 @@ wm_pipeline_spec *wm_start_pipeline(const wm_problem *problem, wm_plan *plan) {
     wm_choose(&c->resident, c->room);
     wm_pipeline_spec *spec = wm_start_spec(problem, plan);
     spec->index_is_settled = problem->terms.index_is_settled;
+    spec->gathers = problem->finds_rows == ROWS_BY_INDEX;
     spec->channel_type = spec->col_scale_type;
     spec->col_scale_type = TYPE_NONE;
     spec->b_scale_rows = problem->b.block_rows > 1 ? wm_min(problem->b.block_rows, SCALE_BLOCK) : SCALE_BLOCK;
@@ -199,8 +201,42 @@ const char *wm_complete_pipeline(const wm_problem *problem, const wm_device *dev
         wm_is_broad(spec) && spec->scaling == SCALING_BLOCKS && frame.loader_registers > 40 && frame.wgmma_n >= 128;
     if (c->room > frame.resident || is_crowded)
         return "it needs too many registers";
+    /* A pair stays in step only over more strips than its ring holds, and no claimed tile may be empty. */
+    const wm_tiling tiling = WM_TILING_OF(*spec);
+    plan->claims_tiles = wm_may_claim(*spec) && problem->k >= (c->stages + 2 * CLAIM_STRIPS) * frame.strip_depth &&
+                         wm_most_tiles(problem, wm_worker_rows(tiling), wm_worker_cols(tiling)) > plan->workers &&
+                         (c->tail == 1 || problem->m % wm_worker_rows(tiling) == 0);
+    return choose_loads(problem, device, plan);
+}
 
-    return choose_loads(problem, plan);
+/* A gated plan stages nothing, but has the ring of its twin that does. */
+const char *wm_complete_gating(const wm_problem *problem, const wm_device *device, bool can_gate, wm_plan *plan) {
+    wm_pipeline_config *c = wm_pipeline_config_of(plan);
+    wm_pipeline_spec *spec = wm_pipeline_spec_of(plan);
+    plan->does_next_step = can_gate && problem->terms.gate && problem->n % c->tile_n == 0 && c->split == 1 &&
+                           !problem->bias_type && problem->d_type == TYPE_BF16;
+    c->staging = plan->does_next_step ? CHOOSE : c->staging;
+    const char *fault = wm_complete_pipeline(problem, device, plan);
+    if (!fault && plan->does_next_step) {
+        spec->gate = problem->terms.gate;
+        spec->staging = c->staging = 0;
+        plan->shared_bytes = wm_sm90_shared_bytes(*spec, c->stages);
+    }
+    return fault;
+}
+
+/* The gate takes about as long as the stores that it saves. */
+void wm_cost_as_ungated(const wm_problem *problem, const wm_device *device,
+                        void (*cost)(const wm_problem *, const wm_device *, wm_plan *), wm_plan *plan) {
+    wm_plan twin = *plan;
+    if (plan->does_next_step) {
+        wm_pipeline_spec_of(&twin)->gate = ACT_NONE;
+        wm_pipeline_config_of(&twin)->staging = CHOOSE;
+        fit_memory(problem, device, &twin);
+    }
+    cost(problem, device, &twin);
+    plan->estimated_us = twin.estimated_us;
+    plan->reason = twin.reason;
 }
 
 /* By the time that it is multiplied, a BF16 a has become E4M3 beside FP8, and TF32 beside TF32. */

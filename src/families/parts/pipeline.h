@@ -29,4 +29,9 @@ wm_pipeline_spec *wm_start_pipeline(const wm_problem *problem, wm_plan *plan);
 /* Completes a plan whose spec is set but for the staging. Returns NULL, or why it does not fit. */
 const char *wm_complete_pipeline(const wm_problem *problem, const wm_device *device, wm_plan *plan);
 
+/* The same, for a plan that also does the next step, the gate, if the problem and its own tile allow. */
+const char *wm_complete_gating(const wm_problem *problem, const wm_device *device, bool can_gate, wm_plan *plan);
+void wm_cost_as_ungated(const wm_problem *problem, const wm_device *device,
+                        void (*cost)(const wm_problem *, const wm_device *, wm_plan *), wm_plan *plan);
+
 void wm_describe_pipeline(const wm_pipeline_spec *spec, const char *file, wm_source *source);

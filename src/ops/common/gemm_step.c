@@ -57,18 +57,17 @@ void wm_offer_workspace(const wm_call *call, bool is_forced, wm_step *step) {
     step->problem.terms.workspace_bytes = has_one && wm_is_dense(step->problem.layout) ? INT64_MAX : 0;
 }
 
-/* TMA takes strides that are positive multiples of 16 bytes, below 2^40. A whole batch may share one matrix. */
-static bool fits_tma(const wm_view *view, i32 groups, i32 rows) {
+bool wm_fits_tma(const wm_view *view, i32 groups, i32 rows) {
     const bool repeats = (rows > 1 && !view->row_stride) || (groups > 1 && !view->group_stride);
     return view->is_vector && !repeats &&
            ((view->row_stride | view->group_stride) * wm_type_bytes(view->type)) >> 40 == 0;
 }
 
 static i32 order_of(const wm_view *view, i32 groups, i32 rows, i32 k) {
-    if (fits_tma(view, groups, rows))
+    if (wm_fits_tma(view, groups, rows))
         return ORDER_ALONG_K;
     const wm_view across = wm_transposed(*view, rows);
-    return fits_tma(&across, groups, k)                    ? ORDER_ACROSS_K
+    return wm_fits_tma(&across, groups, k)                 ? ORDER_ACROSS_K
            : view->row_stride == 1 && view->col_stride > 1 ? ORDER_ODD_ACROSS_K
                                                            : ORDER_ODD_ALONG_K;
 }
@@ -80,7 +79,7 @@ static void describe_memory(const wm_gemm_params *g, wm_problem *p) {
     p->a_order = order_of(&g->a, p->layout == LAYOUT_MASKED ? p->groups : 1, p->m, p->k);
     p->b_order = order_of(&g->b, b_is_grouped ? g->schedule.weights : 1, p->n, p->k);
     p->groups_share_b = p->weight_index_type || (p->layout == LAYOUT_BATCH && p->groups > 1 && !g->b.group_stride);
-    p->d_fits_tma = fits_tma(&g->d, 1, p->m) && p->n % 8 == 0;
+    p->d_fits_tma = wm_fits_tma(&g->d, 1, p->m) && p->n % 8 == 0;
     p->aligned_results = p->n % 8 == 0 && is_aligned_or_absent(&g->d) && is_aligned_or_absent(&g->c) &&
                          is_aligned_or_absent(&g->bias) && (!g->scales_columns || is_aligned_or_absent(&g->b_scale));
 }

@@ -8,6 +8,9 @@ unsigned wm_b_types_for(int32_t a_type);
 unsigned wm_result_types_for(int32_t a_type);
 enum { OPERAND_TYPES = FP8_TYPES | WIDE_TYPES | WM_TYPE_BIT(WM_FP64) | WM_TYPE_BIT(WM_INT8) };
 
+/* TMA takes strides that are positive multiples of 16 bytes, below 2^40. A whole batch may share one matrix. */
+bool wm_fits_tma(const wm_view *view, i32 groups, i32 rows);
+
 /* Appends one whose name has that place in the call's plan. */
 wm_step *wm_add_gemm(wm_call *call, i32 place);
 

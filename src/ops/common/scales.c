@@ -104,19 +104,16 @@ wm_status wm_read_static_scale(const char *name, const wm_tensor *scale, bool ap
                : WM_OK;
 }
 
-void wm_take_operand(wm_call *call, wm_format format, i32 matrices, i32 rows, i32 cols, wm_view *data, wm_view *scale) {
+wm_view wm_take_values(wm_call *call, wm_format format, i32 matrices, i32 rows, i32 cols) {
     const i64 pitch = wm_round_up(cols, 16), each = rows * pitch;
-    *data = (wm_view){wm_take_scratch(call, matrices * each * format.bits / 8),
-                      matrices > 1 ? each : 0,
-                      pitch,
-                      1,
-                      format.type,
-                      true,
-                      0};
-    *scale = (wm_view){0};
+    void *data = wm_take_scratch(call, matrices * each * format.bits / 8);
+    return (wm_view){data, matrices > 1 ? each : 0, pitch, 1, format.type, true, 0};
+}
+
+wm_view wm_take_scales(wm_call *call, wm_format format, i32 matrices, i32 rows, i32 cols) {
     if (!wm_has_blocks(format))
-        return;
+        return (wm_view){0};
     const i64 column = wm_round_up(rows, 4), scales = column * wm_scale_cols(format, cols);
-    *scale = (wm_view){
+    return (wm_view){
         wm_take_scratch(call, matrices * scales * 4), matrices > 1 ? scales : 0, 1, column, TYPE_FP32, false, 0};
 }

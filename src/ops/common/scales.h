@@ -23,4 +23,5 @@ wm_format wm_quantized_for(wm_format b);
 wm_status wm_read_static_scale(const char *name, const wm_tensor *scale, bool applies, const float **value);
 
 /* Room in the call's scratch for a stack of quantised rows, which start on 16 bytes and have column-major scales. */
-void wm_take_operand(wm_call *call, wm_format format, i32 matrices, i32 rows, i32 cols, wm_view *data, wm_view *scale);
+wm_view wm_take_values(wm_call *call, wm_format format, i32 matrices, i32 rows, i32 cols);
+wm_view wm_take_scales(wm_call *call, wm_format format, i32 matrices, i32 rows, i32 cols);

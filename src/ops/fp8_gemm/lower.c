@@ -52,7 +52,8 @@ static wm_quantize_params add_quantizer(const wm_tensor *a, const float *static_
     p->a = wm_quantized_for(p->b);
     wm_quantize_params q = {wm_view_of(a),    .groups = wm_size_from_end(a, 3), p->m, p->k, 1,
                             p->a.block_depth, .static_scale = static_scale};
-    wm_take_operand(call, p->a, q.groups, q.rows, q.cols, &q.data, &q.scale);
+    q.data = wm_take_values(call, p->a, q.groups, q.rows, q.cols);
+    q.scale = wm_take_scales(call, p->a, q.groups, q.rows, q.cols);
     wm_add_step(call, &wm_quantize_family, &q, sizeof q)->is_idle = wm_is_empty(p) || !p->k;
     return q;
 }

@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 
+#include "ops/route/check.h"
+
 /* This keeps the number of a row's piece within 32 bits. */
 static const int64_t MOST_VALUES = (int64_t)1 << 37;
 
@@ -91,19 +93,31 @@ static wm_status check_first_weights(wm_layer *c) {
     return WM_OK;
 }
 
+static wm_status check_logits(wm_layer *c) {
+    const wm_moe_args *x = &c->x;
+    const wm_route_args route = {
+        .flags = (uint32_t)x->route_flags, x->logits, x->ranking_bias, .groups = x->groups, x->top_groups};
+    WM_TRY(wm_check_shape("logits", &x->logits, 2, (int64_t[]){x->x.shape[0], c->all_experts}, "[T, E]"));
+    return wm_check_route(&route, "ranking_bias", x->top_k, &c->route);
+}
+
 static wm_status check_routing(wm_layer *c) {
     const wm_moe_args *x = &c->x;
-    WM_TRY(wm_check_rank("topk_ids", &x->topk_ids, 2, "[T, top_k]"));
-    const int64_t shape[] = {x->x.shape[0], x->topk_ids.shape[1]};
+    if (x->expert_map.type)
+        WM_TRY(wm_check_rank("expert_map", &x->expert_map, 1, "[E]"));
+    c->all_experts = x->expert_map.type ? (i32)x->expert_map.shape[0] : c->experts;
+    WM_TRY(x->logits.type ? check_logits(c) : wm_check_rank("topk_ids", &x->topk_ids, 2, "[T, top_k]"));
+    const int64_t shape[] = {x->x.shape[0], x->logits.type ? x->top_k : x->topk_ids.shape[1]};
     WM_TRY(wm_check_shape("topk_ids", &x->topk_ids, 2, shape, "[T, top_k]"));
     WM_TRY(wm_check_shape("topk_weights", &x->topk_weights, 2, shape, "[T, top_k]"));
     if (shape[0] * shape[1] > LARGEST_DIMENSION)
         return WM_FAIL(WM_UNSUPPORTED, "topk_ids has shape %s: T * top_k may not pass %d", wm_list(shape, 2).text,
                        LARGEST_DIMENSION);
+    c->top_k = (i32)shape[1];
     c->rows = (i32)(shape[0] * shape[1]);
-    if (x->flags & WM_UNCOMBINED)
-        WM_TRY(wm_check_shape("out", &x->out, 3, (int64_t[]){shape[0], shape[1], c->hidden}, "[T, top_k, H]"));
-    return x->expert_map.type ? wm_check_rank("expert_map", &x->expert_map, 1, "[E]") : WM_OK;
+    return x->flags & WM_UNCOMBINED
+               ? wm_check_shape("out", &x->out, 3, (int64_t[]){shape[0], shape[1], c->hidden}, "[T, top_k, H]")
+               : WM_OK;
 }
 
 static wm_status check_shapes(wm_layer *c) {
@@ -163,6 +177,10 @@ wm_status wm_check_moe(const void *args, wm_call *call, wm_layer *layer) {
     if (layer->is_masked && x->flags & (WM_WEIGHTS_ON_INPUT | WM_UNCOMBINED))
         return WM_INVALID(
             "counts is given: with no routing, there are no weights for the input, and nothing to leave uncombined");
+    WM_TRY(wm_check_flags("route", x->route_flags, WM_SIGMOID_SCORES | WM_RENORMALIZE));
+    if (!x->logits.type && (x->top_k || x->groups || x->top_groups || x->route_flags))
+        return WM_INVALID("logits is left out: so must top_k, groups, top_groups and the kind of scores be");
+    const bool lacks_ids = layer->is_masked || x->logits.type;
     const bool may_lack_weights = (x->flags & (WM_WEIGHTS_ON_INPUT | WM_UNCOMBINED)) == WM_UNCOMBINED;
     const bool is_fp8 = wm_is_fp8(x->w1.type);
     const unsigned scales = is_fp8 ? SCALE_TYPES : OPTIONAL;
@@ -179,9 +197,11 @@ wm_status wm_check_moe(const void *args, wm_call *call, wm_layer *layer) {
         {"bias2", &x->bias2, WIDE_TYPES | OPTIONAL, false, NULL},
         {"static_x_scale", &x->static_x_scale, WM_TYPE_BIT(WM_FP32) | OPTIONAL, false, NULL},
         {"static_h_scale", &x->static_h_scale, WM_TYPE_BIT(WM_FP32) | OPTIONAL, false, NULL},
-        {"topk_ids", &x->topk_ids, layer->is_masked ? OPTIONAL : INDEX_TYPES, false, NULL},
-        {"topk_weights", &x->topk_weights, layer->is_masked ? OPTIONAL : WIDE_TYPES | (may_lack_weights ? OPTIONAL : 0),
-         false, NULL},
+        {"topk_ids", &x->topk_ids, lacks_ids ? OPTIONAL : INDEX_TYPES, false, NULL},
+        {"topk_weights", &x->topk_weights, lacks_ids ? OPTIONAL : WIDE_TYPES | (may_lack_weights ? OPTIONAL : 0), false,
+         NULL},
+        {"logits", &x->logits, OPTIONAL | (layer->is_masked ? 0 : WIDE_TYPES), false, NULL},
+        {"ranking_bias", &x->ranking_bias, OPTIONAL | (x->logits.type ? WIDE_TYPES : 0), false, NULL},
         {"expert_map", &x->expert_map, OPTIONAL | (layer->is_masked ? 0 : INDEX_TYPES), false, NULL},
         {"counts", &x->counts, INDEX_TYPES | OPTIONAL, false, NULL},
         {"out", &x->out, WIDE_TYPES, true, &x->x},

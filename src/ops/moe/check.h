@@ -1,7 +1,7 @@
 /* The checked arguments of wm_moe. */
 #pragma once
 #include "ops/common/gemm_step.h"
-#include "shared/moe.h"
+#include "shared/routed.h"
 
 typedef struct {
     wm_moe_args x; /* If there is an `up`, w1 has only the gates, even if the caller joined them. */
@@ -10,7 +10,8 @@ typedef struct {
     bool is_masked;
     i32 pairs; /* PAIRS_NONE, ... */
     i32 rows;  /* slots, or a group's capacity */
-    i32 experts, hidden, inner;
+    i32 experts, all_experts, top_k, hidden, inner;
+    wm_route_params route; /* all zero unless there are logits; it has no results yet */
 } wm_layer;
 
 wm_status wm_check_moe(const void *args, wm_call *call, wm_layer *layer);

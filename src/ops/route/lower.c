@@ -1,33 +1,7 @@
 /* wm_route. */
-#include <inttypes.h>
-
 #include "families/table.h"
-#include "ops/common/check.h"
 #include "ops/common/operations.h"
-#include "shared/route_keys.h"
-
-static wm_status read_sizes(const wm_route_args *x, wm_route_params *p) {
-    const i32 experts = wm_size_from_end(&x->logits, 1);
-    const int64_t groups = x->groups ? x->groups : 1, top_groups = x->top_groups ? x->top_groups : 1;
-    if (experts > MOST_ROUTED_EXPERTS)
-        return WM_FAIL(WM_UNSUPPORTED, "logits has %d experts: it may have at most %d", experts, MOST_ROUTED_EXPERTS);
-    if (groups < 1 || experts % groups)
-        return WM_INVALID("groups is %" PRId64 ": it must divide the %d experts", groups, experts);
-    if (top_groups < 1 || top_groups > groups)
-        return WM_INVALID("top_groups is %" PRId64 ": it must be from 1 to groups, %" PRId64, top_groups, groups);
-    const i32 allowed = (i32)(experts / groups * top_groups);
-    if (p->top_k < 1 || p->top_k > allowed)
-        return WM_INVALID("top_k is %d: it must be from 1 to the %d experts that may be chosen", p->top_k, allowed);
-    if (top_groups < groups && groups > MOST_EXPERT_GROUPS)
-        return WM_FAIL(WM_UNSUPPORTED, "groups is %" PRId64 ": it may be at most %d", groups, MOST_EXPERT_GROUPS);
-    p->groups = top_groups < groups ? (i32)groups : 1;
-    p->top_groups = top_groups < groups ? (i32)top_groups : 1;
-    p->group_size = experts / p->groups;
-    p->spec.group_lanes = 32 / wm_power_of_two_for(p->groups, 1);
-    p->spec.lane_keys = wm_power_of_two_for(wm_ceil_div(p->group_size, p->spec.group_lanes), 1);
-    p->spec.is_full = experts == 32 * p->spec.lane_keys && p->logits.is_vector && (!p->bias.type || p->bias.is_vector);
-    return WM_OK;
-}
+#include "ops/route/check.h"
 
 wm_status wm_lower_route(const void *args, wm_call *call) {
     wm_route_args x;
@@ -39,25 +13,13 @@ wm_status wm_lower_route(const void *args, wm_call *call) {
                                    {"ids", &x.ids, WM_TYPE_BIT(WM_INT32), true, NULL}};
     WM_TRY(wm_read_tensors(tensors, WM_COUNT(tensors), call));
     WM_TRY(wm_check_rank("logits", &x.logits, 2, "[T, E]"));
-    WM_TRY(wm_check_shape("bias", &x.bias, 1, &x.logits.shape[1], "[E]"));
     const int64_t shape[] = {x.logits.shape[0], wm_size_from_end(&x.weights, 1)};
     WM_TRY(wm_check_shape("weights", &x.weights, 2, shape, "[T, top_k]"));
     WM_TRY(wm_check_shape("ids", &x.ids, 2, shape, "[T, top_k]"));
-    const double factor = x.factor ? *x.factor : 1;
-    if (!isfinite((float)factor))
-        return WM_INVALID("factor is %g: it must be finite in FP32", factor);
-    wm_route_params p = {.logits = wm_view_of(&x.logits),
-                         .bias = wm_view_of(&x.bias),
-                         .weights = wm_view_of(&x.weights),
-                         .ids = wm_view_of(&x.ids),
-                         .spec = {.logits_type = x.logits.type,
-                                  .bias_type = x.bias.type,
-                                  .is_sigmoid = (x.flags & WM_SIGMOID_SCORES) != 0,
-                                  .renormalizes = (x.flags & WM_RENORMALIZE) != 0},
-                         .tokens = (i32)shape[0],
-                         .top_k = (i32)shape[1],
-                         .factor = (float)factor};
-    WM_TRY(read_sizes(&x, &p));
+    wm_route_params p;
+    WM_TRY(wm_check_route(&x, "bias", shape[1], &p));
+    p.weights = wm_view_of(&x.weights);
+    p.ids = wm_view_of(&x.ids);
     WM_TRY(wm_check_memory(tensors, WM_COUNT(tensors), call));
     wm_add_step(call, &wm_route_family, &p, sizeof p)->is_idle = !p.tokens;
     return WM_OK;

@@ -1,0 +1,155 @@
+"""Layers with few tokens, whose GEMMs find their own rows; and layers that are given logits."""
+
+import dataclasses
+import random
+import re
+
+import pytest
+import torch
+from moe_oracle import Case, Layer
+from oracle import BF16, E4M3, FP16, FP32, same_bits
+
+import warpmill
+
+CASES = {
+    "one_token": Case(1, 8, 64, 1024, 896),
+    "bf16": Case(5, 4, 9, 576, 448, w_type=BF16, beta=1.0, limit=7.0, factor=2.5),
+    "a_full_tile": Case(8, 3, 3, 384, 512, out_type=FP32, index_type=torch.int64, weights_type=BF16),
+    "crowded_experts": Case(130, 8, 140, 256, 128, w_type=BF16),
+    "sixteen_tokens": Case(16, 3, 12, 512, 512),
+    "expert_map": Case(7, 8, 6, all_experts=24, limit=10.0, out_form="transposed"),
+    "many_experts": Case(450, 9, 1024, 64, 64, w_type=BF16),
+    "many_choices": Case(2, 35, 40, 128, 128),
+    "fp16": Case(4, x_type=FP16, out_type=FP16, limit=7.0, scale_rows=1, scale_type=BF16),
+    "all_fp16": Case(9, x_type=FP16, w_type=FP16, out_type=FP16, limit=7.0, out_form="misaligned"),
+    "packed": Case(3, packed=True, hidden=640),
+    "halves_given": Case(3, halves="given"),
+}
+on_hopper = pytest.mark.usefixtures("hopper")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_only_hopper_has_routed_gemms_and_only_if_rows_may_depend_on_the_batch(name):
+    layer = Layer(CASES[name], "cpu", True)
+    assert all("routed" in plan for plan in layer.plans(arch="sm_90a"))
+    for options in (
+        {"arch": "sm_80"},
+        {"arch": "sm_90a", "batch_invariant": True},
+        {"arch": "sm_90a", "plan": "general;"},
+    ):
+        assert not any("routed" in plan for plan in layer.plans(**options))
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("exact", [True, False], ids=["exact", "general"])
+@pytest.mark.parametrize("name", CASES)
+def test_against_the_reference(name, exact):
+    layer = Layer(CASES[name], "cuda", exact)
+    assert same_bits(layer.run(), layer.run(pdl=False))
+    assert layer.is_routed
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("name", ["one_token", "bf16", "a_full_tile", "crowded_experts", "sixteen_tokens"])
+def test_every_tile_of_both_gemms(name):
+    layer = Layer(CASES[name], "cuda", True)
+    for plan in {re.sub(r",stages=\d+", "", p) for p in layer.plans()}:
+        layer.run(plan=plan)
+        layer.run(plan=re.sub(r"(strips=\d)", r"\1,stages=2", plan), sm_budget=3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_any_sizes(seed):
+    draw = random.Random(seed)
+    sizes = draw.choice([1, 2, 7, 16, 33]), draw.randint(1, 9), draw.choice([1, 3, 33, 300])
+    widths = 128 * draw.randint(1, 9), 128 * draw.randint(1, 3)
+    case = Case(*sizes, *widths, w_type=draw.choice([BF16, E4M3]), all_experts=draw.choice([0, 400]))
+    Layer(case, "cuda", True, seed).run(sm_budget=draw.choice([None, 1, 5]))
+
+
+@pytest.mark.gpu
+@on_hopper
+def test_what_is_bad_or_missing_reaches_only_its_token():
+    layer = Layer(Case(6, 3, 5, limit=7.0), "cuda", False)
+    ids, status = layer.arguments["topk_ids"], torch.zeros(1, dtype=torch.int32, device="cuda")
+    ids.copy_(torch.tensor([[0, 1, 2], [0, 1, 2], [0, 77, 1], [4, 0, 1], [-1, 5, -1], [3, 3, 0]]))
+    layer.arguments["topk_weights"].fill_(0.5)
+    layer.x[1, 5] = torch.nan
+    layer.w2[0].view(torch.uint8)[4, 9, 0] = 0x7F
+    result = layer.call(status=status)
+    assert result.isnan().sum(1).tolist() == [0, 384, 384, 1, 0, 0]
+    assert status.item() == warpmill.BAD_ID
+    assert not result[4].any()
+    ids.fill_(-1)
+    assert not layer.call(out=torch.ones_like(result)).any()
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("size", [2.0**-50, 2.0**40])
+def test_tokens_far_outside_the_range_of_fp16(size):
+    layer = Layer(Case(3), "cuda", True)
+    expected = layer.run()
+    layer.x, layer.w1 = layer.x * size, (layer.w1[0], layer.w1[1] / size)
+    assert same_bits(layer.call(), expected)
+
+
+@pytest.mark.gpu
+def test_the_workspace_never_shrinks_as_tokens_are_added():
+    layer = Layer(Case(200, 4, 16, 128, 1024), "cuda", True)
+    ids, weights = layer.arguments["topk_ids"], layer.arguments["topk_weights"]
+    operands = [(layer.x[:rows], layer.w1, layer.w2, ids[:rows], weights[:rows]) for rows in range(200)]
+    sizes = [warpmill.workspace_bytes(warpmill.moe, *each) for each in operands]
+    assert sizes == sorted(sizes)
+
+
+ROUTERS = {
+    "softmax": {"renormalize": True},
+    "grouped": {"score": "sigmoid", "groups": 4, "top_groups": 2, "renormalize": True},
+}
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+@pytest.mark.parametrize(
+    "case",
+    [Case(1, 4, 32), Case(16, 4, 8, all_experts=24, w_type=BF16), Case(20, 4, 32), Case(90, 2, 8)],
+    ids=lambda case: str(case.tokens),
+)
+@pytest.mark.parametrize("form", [{}, {"weights_on_input": True}, {"combine": False}], ids=str)
+def test_logits_give_the_bits_of_routing_first(device, router, case, form):
+    layer, experts = Layer(dataclasses.replace(case, inner=128), device, False), case.all_experts or case.experts
+    logits, bias = (torch.randn(*lead, experts, generator=layer.random).to(device) for lead in ([case.tokens], []))
+    bias = bias / 10 if router == "grouped" else None
+    weights, ids = warpmill.route(logits, case.top_k, bias=bias, **ROUTERS[router])
+    expected = layer.call(topk_ids=ids, topk_weights=weights, **form)
+    routing = {"logits": logits, "top_k": case.top_k, "ranking_bias": bias, **ROUTERS[router]}
+    assert same_bits(layer.call(topk_ids=None, topk_weights=None, **routing, **form), expected)
+    assert expected.isfinite().all()
+    assert expected.any()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"logits": torch.zeros(3, 6)}, r"logits has shape \[3, 6\]: it must be \[T, E\]"),
+        ({"top_k": None}, "top_k is None"),
+        ({"top_k": 6}, "top_k is 6: it must be from 1 to the 5"),
+        ({"groups": 2}, "groups is 2: it must divide"),
+        ({"ranking_bias": torch.zeros(4)}, r"ranking_bias has shape \[4\]"),
+        ({"topk_ids": torch.zeros(3, 2, dtype=torch.int32)}, "topk_ids has type INT32: it must be left out"),
+        ({"logits": None}, "logits is left out"),
+    ],
+)
+def test_bad_routing_is_refused(change, words):
+    routing = {"topk_ids": None, "topk_weights": None, "logits": torch.zeros(3, 5), "top_k": 2}
+    with pytest.raises(ValueError, match=words):
+        Layer(Case(3), "cpu", True).call(**routing | change)
+
+
+def test_a_routed_plan_is_refused_where_it_cannot_run():
+    for case, plan in (Case(3, hidden=200), "routed:8x16;"), (Case(3), "routed:8x16;skinny:8x64"):
+        with pytest.raises(NotImplementedError, match=r"routed|few tokens"):
+            Layer(case, "cpu", True).plans(arch="sm_90a", plan=plan)
