@@ -43,7 +43,7 @@ def _prepare(calls, prepare=warpmill.prepare_calls, **kwargs):
 
 def _scratch_bytes(*args, needed=warpmill.workspace_bytes, **kwargs):
     """The CPU back end needs none, which would leave vLLM's workspace untested."""
-    return needed(*args, **kwargs) + kwargs["out"].numel()
+    return needed(*args, **kwargs) + kwargs.get("out", args[1]).numel()
 
 
 def _route(weights, ids, _, logits, renormalize, *__):
@@ -143,7 +143,7 @@ def serving(config):
         yield
 
 
-def experts(config, name, change=lambda layer: None, **settings):
+def runner_of(config, name, change=lambda layer: None, **settings):
     """One layer with random weights, made as a model would make it and finished by the loader."""
     settings = {"num_experts": 4, "top_k": 2, "hidden_size": 256, "intermediate_size": 128} | settings
     if settings.get("activation", "").endswith("_no_mul"):
@@ -153,4 +153,8 @@ def experts(config, name, change=lambda layer: None, **settings):
         parameter.data.normal_(0, 0.3)
     change(runner.routed_experts)
     base_loader.process_weights_after_loading(runner, config.model_config, torch.device("cpu"))
-    return runner.routed_experts
+    return runner
+
+
+def experts(*arguments, **settings):
+    return runner_of(*arguments, **settings).routed_experts

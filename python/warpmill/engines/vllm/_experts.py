@@ -17,6 +17,7 @@ import warpmill
 from warpmill.engines.vllm._expert_settings import METHODS, gate_of, require_understood
 from warpmill.engines.vllm._kernel import WarpmillBatchedExperts, WarpmillExperts, hint_for
 from warpmill.engines.vllm._offer import Offer, key_of, leave_if, plain, replace_scales, scales_of
+from warpmill.engines.vllm._routing import FusedRouting, settings_of
 
 if TYPE_CHECKING:
     from collections.abc import Hashable, Iterator
@@ -31,7 +32,7 @@ _SCRATCH: dict[Hashable, dict[int, int]] = {}
 class _Experts:
     """The layer keeps vLLM's method, whose class its loader asks for, but has its kernel and its layout from here."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, runner: Any) -> None:
         self.layer, self.method, self.moe = layer, layer.quant_method, layer.moe_config
         self.ranks = self.moe.moe_parallel_config
         self.backend_field, block_field = METHODS[type(self.method).__name__]
@@ -48,6 +49,9 @@ class _Experts:
         multiple = 1 if self.is_batched else self.ranks.sp_size
         self.most_rows = -(-self.moe.max_num_tokens // multiple) * multiple * senders
         self.scratch: dict[int, int] = {}
+        is_alone = not is_sent and self.ranks.pcp_size == 1 and not self.ranks.use_passthrough_all2all
+        routing = settings_of(runner) if is_alone and not envs.VLLM_BATCH_INVARIANT else None
+        self.routing = None if routing is None else FusedRouting(runner, routing)
 
     def scales(self) -> list[Tensor]:
         """From the checkpoint's, without changing the layer."""
@@ -72,14 +76,19 @@ class _Experts:
             operands["activation_scales"] = plain(layer.w13_input_scale), plain(layer.w2_input_scale)
         return operands
 
-    def calls(self) -> Iterator[functools.partial[Tensor]]:
-        """Every call that serving can make, in the order of their rows."""
-        experts, hidden, _ = self.layer.w2_weight.shape
-        empty, most = plain(self.layer.w2_weight).new_empty, self.most_rows
+    def loaded_operands(self) -> dict[str, Any]:
+        """As they will be once the layer is taken."""
         operands = self.operands(self.scales())
         if self.is_static:
             operands["activation_scales"] = [scale.max() for scale in operands["activation_scales"]]
-        call = functools.partial(functools.partial, warpmill.moe, **operands)
+        return operands
+
+    def calls(self) -> Iterator[functools.partial[Tensor]]:
+        """Those that route, and then every call that vLLM's kernel can make, in the order of their rows."""
+        yield from self.routing.calls(self.loaded_operands()) if self.routing else ()
+        experts, hidden, _ = self.layer.w2_weight.shape
+        empty, most = plain(self.layer.w2_weight).new_empty, self.most_rows
+        call = functools.partial(functools.partial, warpmill.moe, **self.loaded_operands())
         out = empty((experts, most, hidden) if self.is_batched else (most, hidden), dtype=self.moe.in_dtype)
         x = torch.empty_like(out, dtype=torch.float8_e4m3fn if self.is_sent_in_fp8 else None)
         blocks = -(-hidden // _SENT_BLOCK)
@@ -100,7 +109,7 @@ class _Experts:
         sizes, most = {}, 0
         for call in self.calls():
             most = max(most, warpmill.workspace_bytes(call.func, *call.args, **call.keywords))
-            sizes[call.keywords["out"].shape[-2]] = most
+            sizes[call.keywords.get("out", call.args[0]).shape[-2]] = most
         return sizes
 
     def take(self) -> None:
@@ -109,6 +118,8 @@ class _Experts:
         setattr(method, self.backend_field, type(getattr(method, self.backend_field)).TRITON)
         method.experts_cls = WarpmillBatchedExperts if self.is_batched else WarpmillExperts
         method.process_weights_after_loading = self.finish_loading
+        if self.routing:
+            self.routing.take()
 
     def finish_loading(self, layer: Any) -> None:
         """Also runs after each reload."""
@@ -133,14 +144,15 @@ class _Experts:
         self.method.moe_quant_config, self.method.moe_kernel = sent, FusedMoEKernel(dispatcher, experts)
 
 
-def offer(layer: Any, config: Any) -> Offer:
+def offer(layer: Any, config: Any, runner: Any) -> Offer:
     require_understood(layer)
     leave_if(config.parallel_config.enable_elastic_ep, "elastic expert parallelism")
-    ours = _Experts(layer)
+    ours = _Experts(layer, runner)
     leave_if(ours.is_static and ours.block, "static scales with blocks")
     key = key_of(
         layer.w13_weight, layer.w2_weight, *ours.scales(), layer.expert_map, *ours.settings.items(), ours.moe.in_dtype,
         ours.moe.has_bias, ours.is_static, ours.is_batched, ours.is_sent_in_fp8, ours.top_k, ours.most_rows,
+        *(ours.routing.arguments().values() if ours.routing else ()),
     )  # fmt: skip
     if key not in _SCRATCH:
         _SCRATCH[key] = ours.scratch_by_rows()

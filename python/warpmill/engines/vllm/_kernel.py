@@ -84,6 +84,13 @@ class WarpmillExperts(FusedMoEExpertsModular):  # type: ignore[misc]
         routing = self._routing(is_weighted=apply_router_weight_on_input, **rest)
         warpmill.moe(x, out=output, workspace=workspace2 if workspace2.numel() else None, **routing, **self._operands())
 
+    def route_and_apply(self, x: Tensor, **routing: Any) -> Tensor:
+        """Takes as much of vLLM's workspace as `apply` is given, so that it suits either once it is locked."""
+        shape, scratch = self._scratch_shape(len(x)), None
+        if shape[0]:
+            _, scratch = current_workspace_manager().get_simultaneous((tuple(x.shape), x.dtype), (shape, x.dtype))
+        return warpmill.moe(x, workspace=scratch, **routing, **self._operands())
+
 
 class WarpmillBatchedExperts(WarpmillExperts):
     """Each expert's own rows, from DeepEP's low-latency mode, which also weights and adds the results."""

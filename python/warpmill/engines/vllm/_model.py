@@ -72,7 +72,10 @@ def take_layers(model: Any) -> str:
         if kind := _kind_of(layer):
             try:
                 _require_free_choice(kind, config)
-                offers[name] = (_experts if kind == _EXPERTS else _linear).offer(layer, config)
+                owner = model.get_submodule(name.rpartition(".")[0])
+                offers[name] = (
+                    _experts.offer(layer, config, owner) if kind == _EXPERTS else _linear.offer(layer, config)
+                )
                 report.note(kind, None)
             except Exception as why:  # The library's refusals, and a layer of a make that we have not met, too.
                 report.note(kind, str(why) if isinstance(why, Left) else repr(why))
