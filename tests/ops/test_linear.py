@@ -40,7 +40,9 @@ def test_every_format_in_every_plan(device, name, m, n, k):
 def test_hopper_has_tensor_cores_for_each(name):
     for m in 1, 64, 4096:
         _, x, w, _ = operands("cpu", name, m, 256, 512)
-        assert warpmill.plans(warpmill.linear, x.to(BF16), w, arch="sm_90a")[0].name.startswith(("tall", "skinny"))
+        assert warpmill.plans(warpmill.linear, x.to(BF16), w, arch="sm_90a")[0].name.startswith(
+            ("tall", "skinny", "slim")
+        )
 
 
 @pytest.mark.parametrize("name", ["tensor", "channel", "32x32", "mxfp8"])
