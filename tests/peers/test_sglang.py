@@ -18,8 +18,7 @@ pytestmark = pytest.mark.skipif(not (SITE / "sglang").is_dir(), reason="needs SG
 cpu_only = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 
 
-@pytest.fixture(scope="module")
-def engine(device, tmp_path_factory):
+def _process(device, tmp_path_factory):
     """Calls a function of in_sglang, in one process that has SGLang, and our entry point as pip writes it."""
     folder = tmp_path_factory.mktemp("sglang")
     group, entry = re.search(r'entry-points\."(sglang.*)"\]\n(.*)', (ROOT / "pyproject.toml").read_text()).groups()
@@ -37,6 +36,11 @@ def engine(device, tmp_path_factory):
                 patch.setenv(name, value)
             process.submit(os.getpid).result()
         yield lambda *call: process.submit(in_sglang.call, *call).result(timeout=300)
+
+
+engine = pytest.fixture(_process, scope="module", name="engine")
+# Ranks are forks, so their parent must never have had Gloo's threads.
+parent_of_ranks = pytest.fixture(_process, scope="module", name="parent_of_ranks")
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -75,8 +79,8 @@ def test_both_of_deepeps_layouts_are_prepared_and_served(engine, tmp_path, wire)
 
 @cpu_only
 @pytest.mark.parametrize(("form", "ep_size"), [("fp8-128", 1), ("compressed-channel", 1), ("bf16", 2)])
-def test_two_ranks_add_up_to_the_whole(engine, tmp_path, form, ep_size):
-    engine("models.shards", tmp_path, form, ep_size)
+def test_two_ranks_add_up_to_the_whole(parent_of_ranks, tmp_path, form, ep_size):
+    parent_of_ranks("models.shards", tmp_path, form, ep_size)
 
 
 @cpu_only

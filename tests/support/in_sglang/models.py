@@ -205,7 +205,8 @@ def shards(folder, name, ep_size):
     for rank in ranks:
         rank.join(60)
         rank.kill()
-    assert [rank.exitcode for rank in ranks] == [0, 0]
+    codes = [rank.exitcode for rank in ranks]
+    assert codes == [0, 0], f"the ranks' exit codes are {codes}"
 
 
 def serves_deepep(folder, wire):
