@@ -13,6 +13,8 @@ from programs import EMULATION, ROOT, cli
 
 import warpmill
 
+NARROW_SCALES = r"(bf|fp)16_scales"
+LEFT_OUT = rf"dense_(1100|4200|24)x|{NARROW_SCALES}"
 PACKED = {"packed": "ab", "b_scale_rows": 1}
 
 
@@ -51,7 +53,15 @@ def test_weights_that_lie_across_k(width, pair, layout):
 
 
 @on_sm100
-@pytest.mark.parametrize("name", [name for name in cases.ALL if not re.match(r"dense_(1100|4200|24)x", name)])
+@pytest.mark.parametrize("name", [name for name in cases.ALL if re.match(NARROW_SCALES, name)])
+def test_16_bit_scales_are_left_to_another_family(name):
+    run_both_oracles(cases.ALL[name], None)
+    with pytest.raises(NotImplementedError, match="it reads no 16-bit scales"):
+        run_both_oracles(cases.ALL[name], "tmem:128x48")
+
+
+@on_sm100
+@pytest.mark.parametrize("name", [name for name in cases.ALL if not re.match(LEFT_OUT, name)])
 def test_the_shapes_and_features_of_the_fp8_gemm(name):
     for plan in "tmem:128x48", "tmem:128x128,pair=1", "tmem:128x128,pair=2":
         run_both_oracles(cases.ALL[name], plan)
