@@ -10,14 +10,12 @@ enum {
     BLOCK_ROWS = SPEC.block_rows,
     BLOCK_COLS = SPEC.block_cols,
     REGION_ROWS = wm_quantize_region_rows(SPEC.block_rows),
-    ROWS_AT_ONCE = PLAIN_THREADS / 16,
-    ROWS_EACH = REGION_ROWS / ROWS_AT_ONCE,
 };
 
-/* Values from column `cols` on read as zero. `col` is a multiple of 8. */
-WM_INLINE void load_eight(float *v, const wm_view *x, i32 type, i32 group, i32 row, i32 col, i32 cols) {
+/* Values from column `cols` on read as zero. `col` is a multiple of 8. `is_whole` promises a vector. */
+WM_INLINE void load_eight(float *v, const wm_view *x, i32 type, i32 group, i32 row, i32 col, i32 cols, bool is_whole) {
     const i64 at = wm_offset(x, group, row, col);
-    if (!x->is_vector || col + 8 > cols) {
+    if (!is_whole && (!x->is_vector || col + 8 > cols)) {
         WM_UNROLL
         for (i32 i = 0; i < 8; i++)
             v[i] = col + i < cols ? wm_load(x->data, at + i * x->col_stride, type) : 0;
@@ -32,18 +30,6 @@ WM_INLINE void load_eight(float *v, const wm_view *x, i32 type, i32 group, i32 r
         for (i32 i = 0; i < 8; i++)
             v[i] = wm_from_16_bits(i % 2 ? words[i / 2] >> 16 : words[i / 2] & 0xFFFF, type);
     }
-}
-
-/* The largest magnitude in a block of one row, which up to half a warp holds. */
-WM_INLINE float peak_of_row(const float *v) {
-    float peak = 0;
-    WM_UNROLL
-    for (i32 i = 0; i < 8; i++)
-        peak = fmaxf(peak, fabsf(v[i]));
-    WM_UNROLL
-    for (i32 distance = BLOCK_COLS / 16; distance > 0; distance /= 2)
-        peak = fmaxf(peak, __shfl_xor_sync(~0U, peak, distance));
-    return peak;
 }
 
 /* v[i] * factors[i * factor_stride] as FP8. */
@@ -81,9 +67,9 @@ WM_INLINE float settle_scale(const wm_quantize_params *p, float peak, bool store
     return 1.0F / scale;
 }
 
-WM_INLINE void store_eight(const wm_quantize_params *p, i32 group, i32 row, i32 col, uint2 bytes) {
+WM_INLINE void store_eight(const wm_quantize_params *p, i32 group, i32 row, i32 col, uint2 bytes, bool is_whole) {
     u8 *to = (u8 *)p->data.data + wm_offset(&p->data, group, row, col);
-    if (p->data.is_vector && col + 8 <= p->cols) {
+    if (is_whole || (p->data.is_vector && col + 8 <= p->cols)) {
         *(uint2 *)to = bytes;
         return;
     }
@@ -91,35 +77,56 @@ WM_INLINE void store_eight(const wm_quantize_params *p, i32 group, i32 row, i32 
         to[i * p->data.col_stride] = (u8)((i < 4 ? bytes.x : bytes.y) >> i % 4 * 8);
 }
 
-WM_INLINE void quantize_in_registers(const wm_quantize_params *p, wm_region region) {
-    enum { SCALES = BLOCK_COLS == 1 ? 8 : 1 };
+/* For blocks of one row. Instructions bound it, and most are for the scale, so a thread takes 16 values of one block.
+ */
+WM_INLINE void quantize_rows(const wm_quantize_params *p, wm_region region, bool is_whole) {
+    enum { LANES = wm_max(1, BLOCK_COLS / 16) };
+    const i32 thread = (i32)threadIdx.x, row = region.row + thread / 8;
+    const i32 col = region.col + thread % 8 / LANES * BLOCK_COLS + thread % LANES * 8;
+    float v[2][8], peak = 0;
+    WM_UNROLL
+    for (i32 i = 0; i < 2; i++)
+        load_eight(v[i], &p->x, X_TYPE, region.group, wm_min(row, p->rows - 1), col + i * LANES * 8, p->cols, is_whole);
+    WM_UNROLL
+    for (i32 i = 0; i < 16; i++)
+        peak = fmaxf(peak, fabsf(v[i / 8][i % 8]));
+    WM_UNROLL
+    for (i32 distance = 1; distance < LANES; distance *= 2)
+        peak = fmaxf(peak, __shfl_xor_sync(~0U, peak, distance));
+    const float factor =
+        settle_scale(p, peak, thread % LANES == 0 && col < p->cols && row < p->rows, region.group, row, col);
+    WM_UNROLL
+    for (i32 i = 0; i < 2 && row < p->rows; i++)
+        store_eight(p, region.group, row, col + i * LANES * 8, quantize_eight(v[i], &factor, 0, DATA_TYPE), is_whole);
+}
+
+/* For blocks of 128 rows. */
+WM_INLINE void quantize_square(const wm_quantize_params *p, wm_region region) {
+    enum {
+        SCALES = BLOCK_COLS == 1 ? 8 : 1,
+        ROWS_AT_ONCE = PLAIN_THREADS / 16,
+        ROWS_EACH = SCALE_BLOCK / ROWS_AT_ONCE
+    };
     const i32 down = (i32)threadIdx.x / 16, across = (i32)threadIdx.x % 16 * 8, col = region.col + across;
     float v[ROWS_EACH][8], factors[SCALES] = {};
     WM_UNROLL
     for (i32 i = 0; i < ROWS_EACH; i++) /* Repeating the last row changes no peak. */
         load_eight(v[i], &p->x, X_TYPE, region.group, region.row + wm_min(down + i * ROWS_AT_ONCE, region.rows - 1),
-                   col, p->cols);
-
-    if (BLOCK_ROWS > 1) {
-        WM_UNROLL
-        for (i32 i = 0; i < ROWS_EACH * 8; i++)
-            factors[i % SCALES] = fmaxf(factors[i % SCALES], fabsf(v[i / 8][i % 8]));
-        share_peaks(factors, SCALES, BLOCK_COLS == 1 ? across : 0);
-        WM_UNROLL
-        for (i32 i = 0; i < SCALES; i++) {
-            const bool stores = down == 0 && (BLOCK_COLS == 1 ? col + i < p->cols : across == 0);
-            factors[i] = settle_scale(p, factors[i], stores, region.group, region.row, col + i);
-        }
+                   col, p->cols, false);
+    WM_UNROLL
+    for (i32 i = 0; i < ROWS_EACH * 8; i++)
+        factors[i % SCALES] = fmaxf(factors[i % SCALES], fabsf(v[i / 8][i % 8]));
+    share_peaks(factors, SCALES, BLOCK_COLS == 1 ? across : 0);
+    WM_UNROLL
+    for (i32 i = 0; i < SCALES; i++) {
+        const bool stores = down == 0 && (BLOCK_COLS == 1 ? col + i < p->cols : across == 0);
+        factors[i] = settle_scale(p, factors[i], stores, region.group, region.row, col + i);
     }
     WM_UNROLL
     for (i32 i = 0; i < ROWS_EACH; i++) {
         const i32 row = region.row + down + i * ROWS_AT_ONCE;
-        if (BLOCK_ROWS == 1)
-            factors[0] = settle_scale(p, peak_of_row(v[i]),
-                                      across % wm_max(1, BLOCK_COLS) == 0 && col < p->cols && row < p->rows,
-                                      region.group, row, col);
         if (row < p->rows)
-            store_eight(p, region.group, row, col, quantize_eight(v[i], factors, SCALES > 1, DATA_TYPE));
+            store_eight(p, region.group, row, col, quantize_eight(v[i], factors, SCALES > 1, DATA_TYPE), false);
     }
 }
 
@@ -146,8 +153,12 @@ extern "C" __global__ void __launch_bounds__(PLAIN_THREADS)
     let_next_kernel_start();
     for (i64 i = blockIdx.x; i < regions; i += gridDim.x) {
         const wm_region region = wm_region_at(&p, rows, cols, i);
-        if (BLOCK_ROWS)
-            quantize_in_registers(&p, region);
+        if (BLOCK_ROWS == 1 && p.x.is_vector && p.data.is_vector && region.cols == SCALE_BLOCK)
+            quantize_rows(&p, region, true); /* With no branch between them, its loads overlap. */
+        else if (BLOCK_ROWS == 1)
+            quantize_rows(&p, region, false);
+        else if (BLOCK_ROWS)
+            quantize_square(&p, region);
         else
             quantize_any_block(&p, region);
     }
