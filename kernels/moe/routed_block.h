@@ -1,21 +1,16 @@
 /* A routed kernel's constants, its ring of stages, and the order in which every role goes through them. */
 #pragma once
+#include "moe/routed_values.h"
 #include "ptx/barrier.h"
-#include "ptx/control.h"
-#include "shared/routed.h"
 
 enum {
     TILE_M = SPEC.tile_m,
-    STRIPS = SPEC.strips,
     PIECES_DOWN = SPEC.tile_n / PIECE_ROWS,
     CONSUMERS = PIECES_DOWN * STRIPS,
     HALF_ROWS = SPEC.tile_n / 2, /* of a tile */
     STAGE_BYTES = wm_routed_stage_bytes(SPEC),
-    LINES = wm_routed_lines(SPEC),
-    IS_SCALED = SPEC.b_scale_type != 0,
     STRIP_PARTS = SPEC.strip_parts,
     SCALES = wm_routed_scales(SPEC),
-    IS_SECOND = SPEC.is_second,
     LOADER = ROUTED_THREADS / 32 - 1, /* The warps between the consumers and this one are feeders. */
 };
 

@@ -2,7 +2,6 @@
  * and bring each one's rows of a and its scales. */
 #pragma once
 #include "moe/routed_segments.h"
-#include "parts/vectors.h"
 #include "ptx/copy.h"
 #include "ptx/mma.h"
 #include "ptx/shared_memory.h"
@@ -29,32 +28,9 @@ WM_INLINE void load_scales(const block *b, const cursor *c, i32 expert, u32 plac
               row = c->first_row + (i32)(piece % PIECES_DOWN * 8 + place % EACH);
     if ((i32)place >= SCALES || row >= p->half_rows || strip >= p->strips)
         return;
-    wm_view view = p->scales[half];
-    view.type = SPEC.b_scale_type;
     WM_UNROLL
     for (i32 part = 0; part < STRIP_PARTS; part++)
-        parts[part] =
-            wm_get_scale(&view, expert, (row * p->row_step + (i32)half * p->second_scale_row) >> p->scale_shift,
-                         strip * STRIP_PARTS + part);
-}
-
-/* Eight lanes have 128 values of BF16. They become FP16, times the power of two that brings the largest to the top of
- * its range. That is exact for all but values under 2^-31 of the largest. Returns the inverse of that power. */
-WM_INLINE float rescale_to_fp16(u32 *words) {
-    u32 peaks = 0;
-    WM_UNROLL
-    for (i32 i = 0; i < 8; i++)
-        peaks = larger_of_pairs(peaks, words[i]);
-    WM_UNROLL
-    for (i32 gap = 1; gap < 8; gap *= 2)
-        peaks = larger_of_pairs(peaks, __shfl_xor_sync(~0U, peaks, gap));
-    const u32 exponent = max(15U, max(peaks >> 7 & 0xFF, peaks >> 23 & 0xFF));
-    const float factor = wm_float((268 - exponent) << 23);
-    WM_UNROLL
-    for (i32 i = 0; i < 8; i++)
-        words[i] =
-            wm_to_16_bits(wm_float(words[i] << 16) * factor, wm_float(words[i] & 0xFFFF0000) * factor, TYPE_FP16);
-    return wm_float((exponent - 14) << 23);
+        parts[part] = scale_of_row(p, expert, (i32)half, row, strip * STRIP_PARTS + part);
 }
 
 /* Widening leaves a lane four neighbouring weights, where mma expects two pairs that are eight apart. So each run of

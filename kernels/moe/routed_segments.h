@@ -3,8 +3,6 @@
 #include "moe/routed_block.h"
 #include "shared/route.h"
 
-enum { ROUTES = SPEC.logits_type != 0 };
-
 WM_INLINE void route_tokens(block *b) {
     constexpr wm_route_spec spec = WM_ROUTE_SPEC_OF(SPEC);
     wm_route_params route = b->p->route;
@@ -18,22 +16,10 @@ WM_INLINE void route_tokens(block *b) {
     __syncthreads();
 }
 
-WM_INLINE float weight_of_slot(const block *b, u32 slot) {
-    const u32 token = wm_divide(slot, b->p->top_k);
-    return wm_get(&b->slots.weights, 0, (i32)token, (i32)(slot - token * b->p->top_k.value));
-}
-
-/* One block also leaves what the combine kernel needs. */
 WM_INLINE i32 read_slot(const block *b, u32 slot) {
-    const wm_slots *s = &b->slots;
-    const i32 expert = wm_local_expert(s, wm_id_of_slot(s, b->p->top_k, slot));
-    if (IS_SECOND || blockIdx.x != gridDim.x - 1)
-        return expert;
-    s->row_of_slot[slot] = expert >= 0 ? (i32)slot : expert;
-    if (ROUTES)
-        ((float *)b->p->route.weights.data)[slot] = ((const float *)s->weights.data)[slot];
-    if (expert == BAD_EXPERT)
-        wm_report(s->status, BAD_ID);
+    const i32 expert = expert_of_slot(b->p, &b->slots, slot);
+    if (!IS_SECOND && blockIdx.x == gridDim.x - 1)
+        leave_for_combine(b->p, &b->slots, slot, expert);
     return expert;
 }
 

@@ -5,7 +5,7 @@
  * Each consumer warp has one piece of a stage. Where a stage has several strips, their warps add up at a tile's end. */
 #include "moe/routed_loaders.h"
 
-enum { SUMS = TILE_M / 2, PRODUCT_TYPE = IS_SCALED ? (i32)TYPE_FP16 : SPEC.b_type };
+enum { SUMS = TILE_M / 2 };
 
 /* Sum i is for this row of the segment, and for row lane / 4 of the piece in half i / 2 % 2. */
 WM_INLINE i32 row_of_sum(i32 i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
@@ -79,10 +79,8 @@ WM_INLINE void add_strips(const block *b, const cursor *c, float *sums) {
         shared_store_4(piece_of(b, c, b->warp) + i * 128 + lane_index() * 16,
                        make_uint4(wm_bits(sums[i]), wm_bits(sums[i + 1]), wm_bits(sums[i + 2]), wm_bits(sums[i + 3])));
     named_barrier_sync(SUMS_BARRIER + b->warp % PIECES_DOWN, STRIPS * 32);
-    if (!adds) {
-        shared_fence_for_async(); /* TMA writes there next. */
+    if (!adds)
         return;
-    }
     WM_UNROLL
     for (i32 strip = 1; strip < STRIPS; strip++) {
         WM_UNROLL
@@ -96,19 +94,6 @@ WM_INLINE void add_strips(const block *b, const cursor *c, float *sums) {
 
 WM_INLINE i32 own_row(const block *b, i32 first_row) { return first_row + b->warp * 8 + lane_index() / 4; }
 
-WM_INLINE void store_pair(const block *b, i32 d_row, i32 half_row, float first, float second) {
-    const wm_routed_params *p = b->p;
-    float v[] = {first, second};
-    if (SPEC.activation && !SPEC.is_gated)
-        v[0] = wm_activate_gate(SPEC.activation, p->gate, first),
-        v[1] = wm_activate_gate(SPEC.activation, p->gate, second);
-    if (SPEC.is_gated)
-        wm_store(p->d.data, d_row * p->d.row_stride + half_row, SPEC.d_type,
-                 wm_apply_gate(SPEC.activation, p->gate, first, second));
-    else
-        write_values(&p->d, SPEC.d_type, true, {0, d_row, 2 * half_row, 2}, v, 2);
-}
-
 WM_INLINE void store_slots(const block *b, const cursor *c, const float *sums, const float *bias) {
     const wm_slot_segment s = TABLE(b, wm_slot_segment, segments)[c->segment];
     WM_UNROLL
@@ -116,8 +101,8 @@ WM_INLINE void store_slots(const block *b, const cursor *c, const float *sums, c
         const i32 slot = slot_in(b, s, row_of_sum(i));
         if (slot < 0)
             continue;
-        const float weight = SPEC.weighs_input ? weight_of_slot(b, (u32)slot) : 1;
-        store_pair(b, slot, own_row(b, c->first_row), fmaf(weight, sums[i], bias[0]),
+        const float weight = SPEC.weighs_input ? weight_of_slot(b->p, &b->slots, (u32)slot) : 1;
+        store_pair(b->p, slot, own_row(b, c->first_row), fmaf(weight, sums[i], bias[0]),
                    fmaf(weight, sums[i + 2], bias[1]));
     }
 }
@@ -127,13 +112,10 @@ WM_INLINE bool has_results(const block *b, i32 first_row) {
 }
 
 WM_INLINE void read_bias(const block *b, const cursor *c, float *bias) {
-    const wm_routed_params *p = b->p;
     const i32 expert = TABLE(b, wm_slot_segment, segments)[c->segment].expert;
     WM_UNROLL
-    for (i32 half = 0; half < 2; half++) {
-        const i32 col = own_row(b, c->first_row) * p->row_step + half * (p->row_step == 2 ? 1 : p->half_rows);
-        bias[half] = wm_load(p->bias.data, wm_offset(&p->bias, expert, 0, col), SPEC.row_bias_type);
-    }
+    for (i32 half = 0; half < 2; half++)
+        bias[half] = bias_of_row(b->p, expert, half, own_row(b, c->first_row));
 }
 
 WM_INLINE void consume(const block *b) {
@@ -155,7 +137,8 @@ WM_INLINE void consume(const block *b) {
         }
         if (STRIPS > 1 && ends_tile(b, &c))
             add_strips(b, &c, sums);
-        __syncwarp(); /* Every lane has read the stage. */
+        shared_fence_for_async(); /* Every lane has read the stage before TMA fills it again. */
+        __syncwarp();
         barrier_arrive_if(empty_barrier(b, c.stage), lane_index() == 0);
         if (!ends_tile(b, &c))
             continue;

@@ -77,6 +77,7 @@ WM_INLINE void copy_scales(const block *b, bool of_a) {
                 barrier_arrive_if(full, lane == 0);
             } else if (elect_one()) {
                 const u32 *from = run.bulk_from;
+                shared_fence_for_async(); /* The consumers' loads of the stage's last scales come first. */
                 barrier_expect(full, parts * run.bulk_words * 4);
                 WM_UNROLL
                 for (i32 part = 0; part < parts; part++)

@@ -93,6 +93,14 @@ WM_INLINE uint4 global_load_4_or_zero(bool condition, const void *from, bool is_
     return v;
 }
 
+/* For what is read once, if it may be anything where it is not read. */
+WM_INLINE uint4 global_load_4_or_any(bool condition, const void *from) {
+    uint4 v;
+    asm("" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w));
+    LOAD_4_IF(".L1::no_allocate.L2::128B");
+    return v;
+}
+
 WM_INLINE uint2 global_load_2_or_zero(bool condition, const void *from) {
     uint2 v = {};
     asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2];}"

@@ -63,7 +63,8 @@ WM_INLINE uint4 shared_load_matrices(u32 address, bool transposes) {
     return v;
 }
 
-/* Orders this thread's ordinary stores before later reads by TMA or wgmma. */
+/* Orders ordinary accesses before later ones by TMA or wgmma. Loads need it as stores do: an arrival on a barrier does
+ * not wait for them, and beside a kernel that floods the SM with loads, TMA has been seen to overtake them. */
 WM_INLINE void shared_fence_for_async(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /* The same place in the shared memory of another block of the cluster. */

@@ -12,6 +12,7 @@ WM_SPEC(wm_routed_spec, tile_m, tile_n,
         is_second, /* of the layer's GEMMs */
         is_gated, activation, a_type, b_type, d_type, row_bias_type, weighs_input, b_scale_type, b_scale_per_row,
         strip_parts,
+        has_rounds, /* a lone tile has more jobs than warps */
         WM_ROUTE_FIELDS); /* all zero unless it routes */
 // clang-format on
 
@@ -24,6 +25,8 @@ enum {
     MOST_LISTED_EXPERTS = 1024,
     MOST_FUSED_TOKENS = ROUTED_THREADS / 32, /* that it routes itself, with a warp for each */
     MOST_FUSED_KEYS = 16,                    /* of a lane */
+    MOST_LONE_WARPS = 16,
+    MOST_LONE_JOBS = 128,
 };
 
 /* What they need beside a GEMM's parameters. */
@@ -31,6 +34,7 @@ typedef struct {
     wm_slots slots;
     wm_route_params route; /* optional */
     wm_view up, up_scale;  /* optional */
+    float factor;          /* on the combined result */
 } wm_routing;
 
 /* Up to `tile_m` slots of one expert. They are entries `first` on of the list. */
@@ -47,14 +51,15 @@ typedef struct {
 
 typedef struct {
     wm_tensor_map maps[2];
-    wm_view a, scales[2], bias, d;
+    wm_view a, halves[2], scales[2], bias, d;
     wm_slots slots;
     wm_route_params route;
     wm_routed_memory at;
     wm_gate gate;
-    wm_divisor top_k, segment_rows, col_tiles;
+    wm_divisor top_k, segment_rows, col_tiles, parts; /* parts: the jobs of a lone slot */
     i32 half_rows, strips, stages;
     i32 row_step, second_scale_row, scale_shift;
+    float factor;
 } wm_routed_params;
 WM_STATIC_ASSERT(sizeof(wm_routed_params) == 1152, "host and device layouts differ");
 

@@ -5,7 +5,7 @@
 #include "families/table.h"
 #include "plan/plan.h"
 
-WM_CONFIG(routed_config, strips, stages);
+WM_CONFIG(routed_config, strips, stages, warps);
 
 static const char *declines(const wm_problem *problem, const wm_device *device) {
     (void)device;
@@ -20,6 +20,11 @@ static void candidates(const wm_problem *problem, const wm_device *device, wm_vi
     } STAGES[] = {{128, 1}, {64, 2}, {32, 4}, {32, 3}, {16, 8}, {16, 6}};
     (void)device;
     const i32 tokens = problem->routed.tokens;
+    for (i32 strips = 1; strips <= 4 && problem->routed.are_lone; strips++) {
+        wm_config config = wm_open_config(&wm_routed_family, 1, PIECE_ROWS);
+        ((routed_config *)&config)->strips = strips;
+        visit(context, &config);
+    }
     for (i32 m = 8; m <= (tokens <= 8 ? 8 : 16); m *= 2)
         for (size_t i = 0; i < WM_COUNT(STAGES); i++) {
             wm_config config = wm_open_config(&wm_routed_family, m, STAGES[i].n);
@@ -74,7 +79,7 @@ static wm_routed_spec spec_of(const wm_problem *p, const routed_config *c) {
                             p->b.scale_type,
                             p->b.block_rows == 1,
                             SCALE_BLOCK / wm_scale_depth(p->b),
-                            route.logits_type,
+                            .logits_type = route.logits_type,
                             route.bias_type,
                             route.is_sigmoid,
                             route.renormalizes,
@@ -83,10 +88,41 @@ static wm_routed_spec spec_of(const wm_problem *p, const routed_config *c) {
                             route.is_full};
 }
 
+static i32 parts_of(const wm_problem *p, const routed_config *c) { return wm_ceil_div(strips_of(p), c->strips); }
+
+static const char *complete_lone(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
+    routed_config *c = (routed_config *)&plan->config;
+    const wm_routed_kind *r = &problem->routed;
+    c->stages = CHOOSE;
+    wm_choose(&c->strips, wm_min(4, strips_of(problem)));
+    const i64 jobs = (i64)parts_of(problem, c) * (r->is_second ? problem->m / r->tokens : 1);
+    if (!r->are_lone || jobs > MOST_LONE_JOBS || c->strips > 4)
+        return "a tile of one row is for the smallest layers, and takes up to 128 jobs of up to 4 strips";
+    if (wm_scale_depth(problem->b) < SCALE_BLOCK || (r->is_second && !r->may_combine))
+        return "a tile of one row needs scales that are 128 deep, and results that are weighed and added";
+    if (problem->terms.sm_budget)
+        return "a tile of one row has a block to itself, whatever the budget";
+    wm_give_workers((i64)col_tiles(problem, c) * (r->is_second ? r->tokens : problem->m), 1, INT32_MAX, plan);
+    /* The second GEMM starts once all blocks of the first have, and loads only its first round early. */
+    const i32 rounds = wm_ceil_div((i32)jobs, MOST_LONE_WARPS), fitting = plan->workers <= 2 * device->sms ? 8 : 4;
+    wm_choose(&c->warps, r->is_second ? wm_ceil_div((i32)jobs, rounds) : wm_min((i32)jobs, fitting));
+    if (c->warps > jobs)
+        return "it has more warps than jobs";
+    wm_routed_spec spec = spec_of(problem, c);
+    spec.has_rounds = jobs > c->warps;
+    plan->spec = wm_spec_from(&wm_routed_family, &spec, sizeof spec);
+    plan->threads = 32 * c->warps;
+    plan->does_next_step = r->is_second;
+    return NULL;
+}
+
 static const char *complete(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
     routed_config *c = (routed_config *)&plan->config;
+    if (c->tile_m == 1 && c->tile_n == PIECE_ROWS)
+        return complete_lone(problem, device, plan);
     if ((c->tile_m != 8 && c->tile_m != 16) || !c->tile_n || c->tile_n % PIECE_ROWS)
-        return "a routed tile is 8 or 16 rows by a multiple of 16";
+        return "a routed tile is 8 or 16 rows by a multiple of 16, or 1 by 16";
+    c->warps = CHOOSE;
     wm_choose(&c->strips, wm_max(1, wm_min(strips_of(problem), ROUTED_CONSUMERS * PIECE_ROWS / c->tile_n)));
     const wm_routed_spec spec = spec_of(problem, c);
     if (wm_routed_pieces(spec) > ROUTED_CONSUMERS || c->strips > strips_of(problem))
@@ -111,6 +147,13 @@ static void cost(const wm_problem *p, const wm_device *device, wm_plan *plan) {
     const routed_config *c = (const routed_config *)&plan->config;
     const wm_routed_kind *r = &p->routed;
     const wm_routed_spec *spec = (const wm_routed_spec *)plan->spec.values;
+    if (c->tile_m == 1) { /* Each job adds a little, and so does a strip that its warp has room for and lacks. */
+        const double waste = parts_of(p, c) * (c->strips + 2.0) / strips_of(p);
+        plan->estimated_us =
+            0.5 * waste + wm_bytes_of(p->b, (double)p->m * p->n * p->k) / (900.0 * device->memory_gb_per_s);
+        plan->reason = "bound by memory";
+        return;
+    }
     const double odds = fmin(1, (double)p->m / r->tokens / r->all_experts);
     const double experts = fmax(1, r->experts * (1 - pow(1 - odds, r->tokens)));
     const double rows = r->experts * odds * r->tokens / experts, fill = rows / c->tile_m;
@@ -125,13 +168,10 @@ static void cost(const wm_problem *p, const wm_device *device, wm_plan *plan) {
     plan->reason = memory_ns > sm_ns ? "bound by memory" : "bound by the SMs";
 }
 
-static wm_status map_half(wm_view rows, i32 first_row, const wm_problem *problem, const routed_config *c,
-                          const wm_routed_params *p, wm_tensor_map *map) {
+static wm_view half_of(wm_view rows, i32 first_row, i32 row_step) {
     rows.data = (char *)rows.data + first_row * rows.row_stride * wm_type_bytes(rows.type);
-    rows.row_stride *= p->row_step;
-    const wm_map_shape shape = {problem->routed.experts, p->half_rows, problem->k, c->tile_n / 2,
-                                problem->k / p->strips,  true,         false,      c->strips};
-    return wm_driver_map(&rows, shape, map);
+    rows.row_stride *= row_step;
+    return rows;
 }
 
 static wm_status bind(const wm_step *step, const wm_plan *plan, i32 launch, void *argument) {
@@ -141,12 +181,13 @@ static wm_status bind(const wm_step *step, const wm_plan *plan, i32 launch, void
     const wm_gemm_params *g = &step->params.gemm;
     const wm_routing *r = &step->routing;
     const bool is_apart = r->up.type, has_halves = problem->routed.pairs == PAIRS_IN_HALVES;
-    const i32 second_row = is_apart ? 0 : has_halves ? problem->n / 2 : 1;
+    const i32 second_row = is_apart ? 0 : has_halves ? problem->n / 2 : 1, row_step = has_halves ? 1 : 2;
     wm_routed_params *p = argument;
     *p = (wm_routed_params){.a = g->a,
+                            {half_of(g->b, 0, row_step), half_of(is_apart ? r->up : g->b, second_row, row_step)},
                             {g->b_scale, is_apart ? r->up_scale : g->b_scale},
                             g->bias,
-                            g->d,
+                            plan->does_next_step ? step->fused_d : g->d,
                             r->slots,
                             r->route,
                             memory_of(problem, (const wm_routed_spec *)plan->spec.values, c->stages),
@@ -154,22 +195,35 @@ static wm_status bind(const wm_step *step, const wm_plan *plan, i32 launch, void
                             wm_divisor_of((u32)r->slots.top_k),
                             wm_divisor_of((u32)segment_rows(problem, c->tile_m)),
                             wm_divisor_of((u32)col_tiles(problem, c)),
+                            wm_divisor_of((u32)parts_of(problem, c)),
                             problem->n / 2,
                             strips_of(problem),
                             c->stages,
-                            has_halves ? 1 : 2,
+                            row_step,
                             second_row,
-                            wm_has_blocks(problem->b) ? __builtin_ctz((u32)problem->b.block_rows) : 0};
-    WM_TRY(map_half(g->b, 0, problem, c, p, &p->maps[0]));
-    return map_half(is_apart ? r->up : g->b, second_row, problem, c, p, &p->maps[1]);
+                            wm_has_blocks(problem->b) ? __builtin_ctz((u32)problem->b.block_rows) : 0,
+                            r->factor};
+    const wm_map_shape shape = {problem->routed.experts, p->half_rows, problem->k, c->tile_n / 2,
+                                problem->k / p->strips,  true,         false,      c->strips};
+    for (i32 half = 0; half < 2 && c->tile_m > 1; half++)
+        WM_TRY(wm_driver_map(&p->halves[half], shape, &p->maps[half]));
+    return WM_OK;
 }
 
-static const wm_setting SETTINGS[] = {
-    WM_SETTING(routed_config, strips, 1, 8), WM_SIZE_SETTING(routed_config, stages, 2, ROUTED_STAGES), {0}};
+static void vary_source(const void *spec, wm_source *source) {
+    *source = ((const wm_routed_spec *)spec)->tile_m == 1
+                  ? (wm_source){.file = "moe/lone_sm90.cu"}
+                  : (wm_source){"moe/routed_sm90.cu", .has_dynamic_memory = true, .gives_up_l1 = true};
+}
+
+static const wm_setting SETTINGS[] = {WM_SETTING(routed_config, strips, 1, 8),
+                                      WM_SIZE_SETTING(routed_config, stages, 2, ROUTED_STAGES),
+                                      WM_SIZE_SETTING(routed_config, warps, 1, MOST_LONE_WARPS),
+                                      {0}};
 
 const wm_family wm_routed_family = {"routed",
                                     {WM_SPEC_TYPE(wm_routed_spec), "shared/routed.h"},
-                                    {"moe/routed_sm90.cu", .has_dynamic_memory = true, .gives_up_l1 = true},
+                                    .vary_source = vary_source,
                                     .bind = bind,
                                     .formats = WM_ROUTED_FORMATS,
                                     .has_tile = true,

@@ -25,6 +25,8 @@ enum { ROWS_IN_ORDER, ROWS_BY_INDEX, ROWS_BY_ROUTING };
 typedef struct {
     i32 tokens, experts, all_experts;
     i32 is_second, pairs, activation, weighs_input;
+    i32 may_combine;     /* 1 if a plan may do the next step, which adds a token's rows by their weights */
+    i32 are_lone;        /* 1 if the layer is so small that each slot had better read its weights alone */
     wm_route_spec route; /* all zero unless it is given logits */
 } wm_routed_kind;
 

@@ -25,6 +25,7 @@ CASES = {
     "packed": Case(3, packed=True, hidden=640),
     "halves_given": Case(3, halves="given"),
 }
+LONE = "routed:1x16,strips=3;routed:1x16,strips=2"
 on_hopper = pytest.mark.usefixtures("hopper")
 
 
@@ -55,9 +56,32 @@ def test_against_the_reference(name, exact):
 @pytest.mark.parametrize("name", ["one_token", "bf16", "a_full_tile", "crowded_experts", "sixteen_tokens"])
 def test_every_tile_of_both_gemms(name):
     layer = Layer(CASES[name], "cuda", True)
-    for plan in {re.sub(r",stages=\d+", "", p) for p in layer.plans()}:
+    for plan in layer.plans():
         layer.run(plan=plan)
-        layer.run(plan=re.sub(r"(strips=\d)", r"\1,stages=2", plan), sm_budget=3)
+        layer.run(plan=re.sub(r"(stages|warps)=\d+", r"\1=2", plan), sm_budget=None if "warps" in plan else 3)
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize("name", [name for name in CASES if name != "many_experts"])
+def test_lone_slots(name):
+    case = dataclasses.replace(CASES[name], tokens=min(CASES[name].tokens, 3))
+    for exact in True, False:
+        Layer(case, "cuda", exact).run(plan=LONE)
+
+
+@pytest.mark.gpu
+@on_hopper
+def test_a_stage_is_not_filled_while_its_loads_wait_behind_those_of_another_kernel():
+    """The second GEMM floods the SMs with loads while the first still runs."""
+    torch.manual_seed(0)
+    x, w1, w2 = (
+        torch.randn(shape, dtype=BF16, device="cuda") for shape in [(4, 7168), (32, 512, 7168), (32, 7168, 256)]
+    )
+    call = x, w1, w2, torch.arange(32, device="cuda").view(4, 8), torch.ones(4, 8, device="cuda")
+    plan = "routed:8x128;routed:1x16"
+    alone = warpmill.moe(*call, plan=plan, pdl=False)
+    assert all(same_bits(warpmill.moe(*call, plan=plan), alone) for _ in range(200))
 
 
 @pytest.mark.gpu
@@ -83,6 +107,11 @@ def test_what_is_bad_or_missing_reaches_only_its_token():
     assert result.isnan().sum(1).tolist() == [0, 384, 384, 1, 0, 0]
     assert status.item() == warpmill.BAD_ID
     assert not result[4].any()
+    for part in slice(0, 3), slice(3, 6):
+        few = {name: layer.arguments[name][part] for name in ("topk_ids", "topk_weights")}
+        lone = warpmill.moe(layer.x[part], layer.w1, layer.w2, **few, **layer.gate, status=status.zero_(), plan=LONE)
+        torch.testing.assert_close(lone, result[part], rtol=0, atol=0.02 * result[0].abs().max(), equal_nan=True)
+        assert status.item() == (0 if part.start else warpmill.BAD_ID)
     ids.fill_(-1)
     assert not layer.call(out=torch.ones_like(result)).any()
 

@@ -166,7 +166,7 @@ FEW = [
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("form", FEW, ids=lambda form: "-".join(map(str, vars(form).values())))
 def test_each_form_with_few_tokens(form):
-    for tokens, plan in (3, None), (40, "routed:16x64;routed:8x128"):
+    for tokens, plan in (1, None), (3, None), (40, "routed:16x64;routed:8x128"):
         layer = Layer(Form(**vars(form) | {"tokens": tokens}), "cuda")
         layer.run(plan=plan)
         assert layer.is_routed

@@ -1,4 +1,4 @@
-/* A layer with few tokens is two routed GEMMs and a combine. */
+/* A layer with few tokens is two routed GEMMs, and a combine unless the second does that. */
 #include <string.h>
 
 #include "families/table.h"
@@ -29,6 +29,21 @@ bool wm_has_few_tokens(const wm_layer_steps *l) {
     return (family ? family->finds_rows == ROWS_BY_ROUTING : are_few) && can_be_routed(l);
 }
 
+static bool may_combine(const wm_layer *c) { return !(c->x.flags & (WM_WEIGHTS_ON_INPUT | WM_UNCOMBINED)); }
+
+/* It is decided for both GEMMs at once, as one of each kind is slower than either pair. On an H200, lone slots gain 1
+ * to 4 us until they read 100 MB in all. Two tokens must seldom share an expert. */
+static bool are_lone(const wm_layer_steps *l) {
+    const wm_layer *c = &l->layer;
+    const wm_config *named = l->call->named;
+    if (named[0].family || named[1].family)
+        return named[0].tile_m == 1 || named[1].tile_m == 1;
+    const double bytes = wm_bytes_of(c->w2_format, (double)c->rows * c->hidden * c->inner * (c->pairs ? 3 : 2));
+    return (l->slots.tokens == 1 || (l->slots.tokens == 2 && c->rows <= c->all_experts / 4)) && bytes <= 100e6 &&
+           may_combine(c) && !l->call->options.sm_budget && wm_scale_depth(c->w1_format) == SCALE_BLOCK &&
+           wm_scale_depth(c->w2_format) == SCALE_BLOCK;
+}
+
 static wm_status close_gemm(const wm_layer_steps *l, const wm_route_params *route, wm_view a, wm_view d,
                             wm_step *step) {
     const wm_layer *c = &l->layer;
@@ -41,7 +56,8 @@ static wm_status close_gemm(const wm_layer_steps *l, const wm_route_params *rout
     step->params.gemm.b_scale = scale; /* It reads scales as they are given. */
     p->b = format;
     p->finds_rows = ROWS_BY_ROUTING;
-    p->routed = (wm_routed_kind){l->slots.tokens, c->experts, c->all_experts, step->place, .route = route->spec};
+    p->routed = (wm_routed_kind){l->slots.tokens,         c->experts,          c->all_experts, step->place,
+                                 .are_lone = are_lone(l), .route = route->spec};
     step->routing = (wm_routing){l->slots, .route = *route};
     return WM_OK;
 }
@@ -54,7 +70,8 @@ static wm_view take_rows(const wm_layer_steps *l, i32 type, i32 cols) {
 wm_status wm_add_routed_steps(wm_layer_steps *l) {
     const wm_layer *c = &l->layer;
     const wm_moe_args *x = &c->x;
-    const bool fuses_route = c->route.tokens <= MOST_FUSED_TOKENS && c->route.spec.lane_keys <= MOST_FUSED_KEYS;
+    const bool fuses_route =
+        c->route.tokens <= MOST_FUSED_TOKENS && c->route.spec.lane_keys <= MOST_FUSED_KEYS && !are_lone(l);
     const wm_route_params route = fuses_route ? c->route : (wm_route_params){0};
     if (!fuses_route)
         wm_add_route(l);
@@ -72,6 +89,9 @@ wm_status wm_add_routed_steps(wm_layer_steps *l) {
 
     wm_step *second = wm_add_layer_gemm(l, 1, &x->w2, &x->w2_scale, c->w2_format, wm_view_of(&x->bias2));
     WM_TRY(close_gemm(l, &route, h, y, second));
+    second->problem.routed.may_combine = may_combine(c);
+    second->fused_d = wm_view_of(&x->out);
+    second->routing.factor = x->factor ? (float)*x->factor : 1;
     wm_add_combine(l, y, 0, c->hidden);
     return WM_OK;
 }
