@@ -115,8 +115,9 @@ def test_each_kind_of_expert(engine, tmp_path):
         assert_near(got, expected, False)
 
 
+@pytest.mark.parametrize("count", [4, 16])
 @in_vllm
-def test_a_few_tokens_are_routed_within_the_layer_unless_the_ids_are_watched(engine, tmp_path):
+def test_few_or_many_tokens_are_routed_within_the_layer_unless_the_ids_are_watched(engine, tmp_path, count):
     from vllm.v1.worker.workspace import current_workspace_manager
 
     write(tmp_path, "plain")
@@ -126,11 +127,11 @@ def test_a_few_tokens_are_routed_within_the_layer_unless_the_ids_are_watched(eng
     routers["grouped"] = biased | {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2}
     for name, settings in routers.items():
         runner = engine.runner_of(config, name, num_experts=8, renormalize=True, **settings)
-        layer, x, logits = runner.routed_experts, tokens(4), torch.randn(4, 8)
+        layer, x, logits = runner.routed_experts, tokens(count), torch.randn(count, 8)
         scores = logits.sigmoid() if settings else logits.softmax(1)
         ranks = scores + settings.get("e_score_correction_bias", 0)
         if name == "grouped":
-            totals = ranks.view(4, 4, 2).sum(2)
+            totals = ranks.view(count, 4, 2).sum(2)
             ranks -= 9 * (totals < totals.topk(2).values[:, 1:]).repeat_interleave(2, 1)
         ids = ranks.topk(2).indices
         weights = scores.gather(1, ids) / scores.gather(1, ids).sum(1, keepdim=True) * (2.5 if settings else 1)
@@ -142,6 +143,9 @@ def test_a_few_tokens_are_routed_within_the_layer_unless_the_ids_are_watched(eng
         assert calls[-1][1]["workspace"].untyped_storage().data_ptr() == pool.untyped_storage().data_ptr()
         assert_near(got, experts(x, weights, ids, layer.w13_weight.float(), layer.w2_weight.float()), False)
     runner, seen = engine.runner_of(config, "watched"), []
+    with engine.serving(config):
+        runner(tokens(7), torch.randn(7, 4))
+    assert "logits" not in calls[-1][1]
     runner.router.set_capture_fn(seen.append)
     with engine.serving(config):
         runner(tokens(2), torch.randn(2, 4))

@@ -84,8 +84,7 @@ class _Experts:
         return operands
 
     def calls(self) -> Iterator[functools.partial[Tensor]]:
-        """Those that route, and then every call that vLLM's kernel can make, in the order of their rows."""
-        yield from self.routing.calls(self.loaded_operands()) if self.routing else ()
+        """Every call that the layer can make, in the order of their rows."""
         experts, hidden, _ = self.layer.w2_weight.shape
         empty, most = plain(self.layer.w2_weight).new_empty, self.most_rows
         call = functools.partial(functools.partial, warpmill.moe, **self.loaded_operands())
@@ -99,10 +98,13 @@ class _Experts:
             return
         x_scale, weights = empty(most, blocks, dtype=torch.float32), empty(most, self.top_k, dtype=torch.float32)
         each_ids = [empty(most, self.top_k, dtype=dtype) for dtype in (torch.int32, torch.int64)]
+        routing, each_logits = (self.routing.arguments(), self.routing.each_logits(x)) if self.routing else ({}, [])
         for rows in range(1, most + 1):
             sent = (x[:rows], x_scale[:rows]) if self.is_sent_in_fp8 else x[:rows]
             given = {"topk_weights": weights[:rows], "expert_map": self.layer.expert_map, "out": out[:rows]}
             yield from (call(sent, topk_ids=ids[:rows], **given) for ids in each_ids)
+            if self.routing and self.routing.routes(rows):
+                yield from (call(sent, logits=logits[:rows], **routing) for logits in each_logits)
 
     def scratch_by_rows(self) -> dict[int, int]:
         """It never shrinks, as vLLM sizes its workspace with the most rows. What the library refuses raises here."""

@@ -1,24 +1,21 @@
-"""With very few tokens, gives `warpmill.moe` the logits, which saves the launches of vLLM's router."""
+"""Gives `warpmill.moe` the logits, as it routes in less time than vLLM, and for a few tokens in no launch at all."""
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
 
-import warpmill
 from warpmill.engines.vllm._offer import plain
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-
     from torch import Tensor
 
-# Larger batches are padded more, and only vLLM's router knows to skip the padding.
-_MOST_TOKENS = 4
+# Only vLLM's router knows to skip a batch's padding, which could call for more experts. So ours takes batches that have
+# little of it, and those that call for nearly all experts anyway.
+_FEW_TOKENS, _ROWS_FOR_EACH_EXPERT = 4, 4
 _ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
 
 
@@ -56,13 +53,12 @@ class FusedRouting:
         bias = plain(getattr(self.runner.router, "e_score_correction_bias", None))
         return {"ranking_bias": bias, "expert_map": self.runner.routed_experts.expert_map, **self.settings}
 
-    def calls(self, operands: dict[str, Any]) -> Iterator[functools.partial[Tensor]]:
-        layer = self.runner.routed_experts
-        for rows in range(1, _MOST_TOKENS + 1):
-            x = plain(layer.w2_weight).new_empty(rows, layer.w2_weight.shape[1], dtype=layer.moe_config.in_dtype)
-            for dtype in self.types:
-                logits = x.new_empty(rows, layer.moe_config.num_experts, dtype=dtype)
-                yield functools.partial(warpmill.moe, x, logits=logits, **self.arguments(), **operands)
+    def routes(self, rows: int) -> bool:
+        experts = self.runner.router.global_num_experts
+        return bool(rows <= _FEW_TOKENS or rows * self.settings["top_k"] >= _ROWS_FOR_EACH_EXPERT * experts)
+
+    def each_logits(self, x: Tensor) -> list[Tensor]:
+        return [x.new_empty(len(x), self.runner.router.global_num_experts, dtype=dtype) for dtype in self.types]
 
     def take(self) -> None:
         self.runner._apply_quant_method = self._apply
@@ -70,7 +66,7 @@ class FusedRouting:
     def _apply(self, *, hidden_states: Tensor, router_logits: Tensor, **rest: Any) -> Any:
         runner, router = self.runner, self.runner.router
         is_watched = router.capture_fn is not None or router._routing_replay_out is not None
-        if len(hidden_states) > _MOST_TOKENS or is_watched or router_logits.dtype not in self.types:
+        if not self.routes(len(hidden_states)) or is_watched or router_logits.dtype not in self.types:
             return self.stock(hidden_states=hidden_states, router_logits=router_logits, **rest)
         runner._maybe_apply_shared_experts(rest["shared_experts_input"], SharedExpertsOrder.NO_OVERLAP)
         experts = runner.routed_experts.quant_method.moe_kernel.fused_experts
