@@ -1,7 +1,7 @@
 /* Sorts the slots by expert, and copies each token's activations to its rows, or lists each row's token.
  *
- * Every block counts all the slots for itself, so none waits for another and nothing has to be cleared. It then knows
- * where its own tokens' rows start. Their order within that share varies, which changes no result. */
+ * Every block that sorts counts all the slots for itself, so none waits for another and nothing has to be cleared. It
+ * then knows where its own tokens' rows start. Their order within that share varies, which changes no result. */
 #include "moe/runs.h"
 #include "ptx/mma.h"
 
@@ -97,36 +97,25 @@ WM_INLINE void copy_piece(const wm_dispatch_params *p, wm_place at) {
         }
 }
 
-/* Its scale goes to each of the token's rows, so that the GEMM need not gather single words. */
-WM_INLINE void store_for_gathering(const wm_dispatch_params *p, wm_place at, const finished_run *run) {
-    enum { LANES = SCALE_DEPTH / RUN_ITEMS };
-    if (at.valid <= 0)
-        return;
-    store_words(vector_at(&p->rows.to, TO_TYPE, at), run->words, TO_WORDS);
-    WM_ROLLED
-    for (i32 choice = lane_index() % LANES; IS_SCALED && choice < p->slots.top_k; choice += LANES) {
-        const i32 row = row_of_choice(p, at.row, choice);
-        if (row >= 0)
-            store_scale(&p->rows, {0, row, at.col}, run->scale);
-    }
-}
-
 /* A warp loads several pieces at once, as it has no other stores to hide their latency. */
-WM_INLINE void copy_tokens(const wm_dispatch_params *p, u32 first_token, u32 tokens, u32 pieces) {
+WM_INLINE void copy_tokens(const wm_dispatch_params *p, u32 own_block, u32 blocks) {
     enum { AT_ONCE = FROM_BYTES == 4 ? 1 : 2 };
-    for (u32 first = threadIdx.x / 32; first < tokens * pieces; first += AT_ONCE * WARPS) {
+    const wm_divisor pieces = wm_divisor_of((u32)wm_ceil_div(p->rows.cols, WARP_ITEMS));
+    const u32 end = (u32)p->slots.tokens * pieces.value, warps = blocks * WARPS;
+    for (u32 first = threadIdx.x / 32 * blocks + own_block; first < end; first += AT_ONCE * warps) {
         wm_place at[AT_ONCE];
         loaded_run loaded[AT_ONCE];
         WM_UNROLL
-        for (u32 i = 0, piece = first; i < AT_ONCE; i++, piece += WARPS) {
-            const i32 col = (i32)(piece % pieces) * WARP_ITEMS + lane_index() * RUN_ITEMS;
-            at[i] = {0, (i32)(first_token + piece / pieces), col, piece < tokens * pieces ? p->rows.cols - col : 0};
+        for (u32 i = 0, piece = first; i < AT_ONCE; i++, piece += warps) {
+            const u32 token = wm_divide(piece, pieces);
+            const i32 col = (i32)(piece - token * pieces.value) * WARP_ITEMS + lane_index() * RUN_ITEMS;
+            at[i] = {0, (i32)token, col, piece < end ? p->rows.cols - col : 0};
             loaded[i] = load_run(&p->rows.from, at[i]);
         }
         WM_UNROLL
         for (u32 i = 0; i < AT_ONCE; i++) {
             const finished_run run = convert_run(&p->rows, at[i], &loaded[i], 1);
-            store_for_gathering(p, at[i], &run);
+            store_run(&p->rows, at[i], &run);
         }
     }
 }
@@ -142,7 +131,8 @@ WM_INLINE void prefetch_piece(const wm_dispatch_params *p, wm_place at) {
 }
 
 /* `at` is the warp's first piece. */
-WM_INLINE void copy_to_slots(const wm_dispatch_params *p, u32 first_token, u32 tokens, u32 pieces, wm_place at) {
+WM_INLINE void copy_to_slots(const wm_dispatch_params *p, u32 first_token, u32 tokens, wm_place at) {
+    const u32 pieces = (u32)wm_ceil_div(p->rows.cols, WARP_ITEMS);
     for (u32 piece = threadIdx.x / 32; piece < tokens * pieces; piece += WARPS) {
         const wm_place next = place_of_piece(p, first_token, tokens, piece + WARPS);
         prefetch_piece(p, next);
@@ -151,12 +141,29 @@ WM_INLINE void copy_to_slots(const wm_dispatch_params *p, u32 first_token, u32 t
     }
 }
 
+WM_INLINE void sort_slots(const wm_dispatch_params *p, u32 first_token, u32 end_token) {
+    const wm_divisor top_k = wm_divisor_of((u32)p->slots.top_k);
+    count_slots(p, top_k, first_token * top_k.value);
+    __syncthreads();
+    for (i32 first = (i32)threadIdx.x / 32 * 32; first < wm_max(1, p->slots.experts); first += DISPATCH_THREADS)
+        place_experts(p, first);
+    __syncthreads();
+    for (u32 slot = first_token * top_k.value + threadIdx.x; slot < end_token * top_k.value; slot += DISPATCH_THREADS) {
+        const i32 expert = wm_local_expert(&p->slots, wm_id_of_slot(&p->slots, top_k, slot));
+        const i32 row = p->slots.row_of_slot[slot] = expert >= 0 ? atomicAdd(&next_row[expert], 1) : expert;
+        if (SPEC.copies != COPIES_TO_SLOTS && row >= 0)
+            p->token_of_row[row] = (i32)wm_divide(slot, top_k);
+        if (expert == BAD_EXPERT)
+            wm_report(p->slots.status, BAD_ID);
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(DISPATCH_THREADS)
     warpmill_kernel(const __grid_constant__ wm_dispatch_params p) {
-    const u32 first_token = (u32)((u64)p.slots.tokens * blockIdx.x / gridDim.x),
-              end_token = (u32)((u64)p.slots.tokens * (blockIdx.x + 1) / gridDim.x);
-    const u32 pieces = (u32)wm_ceil_div(p.rows.cols, WARP_ITEMS);
-    const wm_divisor top_k = wm_divisor_of((u32)p.slots.top_k);
+    /* A token's own copy does not depend on the sort, so most blocks make those meanwhile. */
+    const u32 sorters = SPEC.copies == COPIES_TO_TOKENS ? (gridDim.x + 7) / 8 : gridDim.x;
+    const u32 first_token = (u32)((u64)p.slots.tokens * blockIdx.x / sorters),
+              end_token = (u32)((u64)p.slots.tokens * (blockIdx.x + 1) / sorters);
     for (i32 expert = (i32)threadIdx.x; expert < p.slots.experts; expert += DISPATCH_THREADS)
         earlier[expert] = later[expert] = 0;
     __syncthreads();
@@ -164,25 +171,15 @@ extern "C" __global__ void __launch_bounds__(DISPATCH_THREADS)
     let_next_kernel_start();
 
     const wm_place at = place_of_piece(&p, first_token, end_token - first_token, threadIdx.x / 32);
-    if (SPEC.copies != COPIES_NOTHING)
+    if (SPEC.copies == COPIES_TO_SLOTS)
         prefetch_piece(&p, at);
-    count_slots(&p, top_k, first_token * top_k.value);
-    __syncthreads();
-    for (i32 first = (i32)threadIdx.x / 32 * 32; first < wm_max(1, p.slots.experts); first += DISPATCH_THREADS)
-        place_experts(&p, first);
-    __syncthreads();
-    for (u32 slot = first_token * top_k.value + threadIdx.x; slot < end_token * top_k.value; slot += DISPATCH_THREADS) {
-        const i32 expert = wm_local_expert(&p.slots, wm_id_of_slot(&p.slots, top_k, slot));
-        const i32 row = p.slots.row_of_slot[slot] = expert >= 0 ? atomicAdd(&next_row[expert], 1) : expert;
-        if (SPEC.copies != COPIES_TO_SLOTS && row >= 0)
-            p.token_of_row[row] = (i32)wm_divide(slot, top_k);
-        if (expert == BAD_EXPERT)
-            wm_report(p.slots.status, BAD_ID);
-    }
-    if (SPEC.copies != COPIES_NOTHING)
+    if (blockIdx.x < sorters)
+        sort_slots(&p, first_token, end_token);
+    if (SPEC.copies == COPIES_TO_SLOTS) {
         __syncthreads(); /* The block's rows are all known. */
-    if (SPEC.copies == COPIES_TO_TOKENS)
-        copy_tokens(&p, first_token, end_token - first_token, pieces);
-    else if (SPEC.copies == COPIES_TO_SLOTS)
-        copy_to_slots(&p, first_token, end_token - first_token, pieces, at);
+        copy_to_slots(&p, first_token, end_token - first_token, at);
+    }
+    const u32 first_copier = min(sorters, gridDim.x - 1);
+    if (SPEC.copies == COPIES_TO_TOKENS && blockIdx.x >= first_copier)
+        copy_tokens(&p, blockIdx.x - first_copier, gridDim.x - first_copier);
 }

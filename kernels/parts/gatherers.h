@@ -1,33 +1,48 @@
-/* The role that replaces TMA where each row of a is named by an index: it copies a tile's rows, and all its scales. */
+/* The role that replaces TMA where each row of a is named by an index: it copies a tile's rows, and all its scales.
+ *
+ * Addresses that are shuffled or worked out between copies make a strip of 128 rows last 0.85 us. So each lane keeps a
+ * pointer to each of its rows, and as many lanes share a line as leave registers for those: more are faster. */
 #pragma once
 #include "parts/scale_loaders.h"
 
-/* Eight lanes copy a line, and between them they know the sources of the eight rows in 32 that they copy. */
-WM_INLINE i32 own_row_of_32(void) { return lane_index() % 8 * 4 + lane_index() / 8; }
+enum {
+    ROW_LANES = TILE_M <= SLAB_ROWS            ? 8
+                : FRAME.loader_registers == 32 ? 2
+                                               : 4,
+    ROW_STEP = 32 / ROW_LANES * wm_max(1, GATHERERS), /* between a lane's rows */
+    ROW_POINTERS = wm_ceil_div(TILE_M, ROW_STEP),
+    SCALE_STEP = 32 * wm_max(1, GATHERERS),
+    SCALE_POINTERS = wm_ceil_div(TILE_M, SCALE_STEP),
+};
+WM_STATIC_ASSERT(!GATHERS || TILE_M <= MOST_GATHERED_ROWS, "a lane would need too many pointers");
 
-WM_INLINE i32 own_scale(i32 gatherer) { return gatherer * 32 + lane_index(); }
+/* Eight lanes write at once, so theirs are rows that the swizzle puts in different banks. */
+WM_INLINE i32 first_row_of_lane(i32 gatherer) {
+    const i32 lane = lane_index();
+    return gatherer * (32 / ROW_LANES) + lane % 8 / ROW_LANES * ROW_LANES + lane / 8 % ROW_LANES +
+           lane / 8 / ROW_LANES * 8;
+}
 
-/* `to` is for this lane's first row. Its second lies four lines on, where the swizzle differs by four units. */
-WM_INLINE void gather_lines(u32 to, const void *from, i32 pitch, i32 own_source) {
-    enum { LOADS = wm_min(32, TILE_M) / 4, AT_ONCE = wm_min(4, LOADS) };
+/* `to` is for the lane's first unit, and `rows` are the valid ones from there. */
+WM_INLINE void gather_lines(u32 to, const uint4 *const *from, i32 rows) {
     WM_UNROLL
-    for (i32 first = 0; first < LOADS; first += AT_ONCE) {
-        i32 sources[AT_ONCE];
+    for (i32 i = 0; i < ROW_POINTERS; i++) {
         WM_UNROLL
-        for (i32 i = 0; i < AT_ONCE; i++)
-            sources[i] = __shfl_sync(~0U, own_source, first + i, 8);
-        WM_UNROLL
-        for (i32 i = 0; i < AT_ONCE; i++)
-            vector_load_of_row((i % 2 ? to ^ 64 : to) + (first + i) * 4 * LINE_BYTES, from, sources[i], pitch);
+        for (i32 unit = 0; unit < 8; unit += ROW_LANES)
+            vector_load_if(i * ROW_STEP < rows, (to ^ (unit ^ i * ROW_STEP % 8) * 16) + i * ROW_STEP * LINE_BYTES,
+                           from[i] + unit);
     }
 }
 
-/* K is whole strips. The scales are FP32, for blocks of 128, and those of a are in the order of the tile's rows. */
+WM_INLINE i32 source_of_row(const wm_gemm_params *g, wm_tile tile, i32 row) {
+    return g->a_rows[tile.row + wm_min(row, tile.rows - 1)];
+}
+
+/* K is whole strips. The scales are FP32, for blocks of 128, and those of a have stride 1 along K. */
 WM_INLINE void gather_rows(const block *b, i32 gatherer) {
-    enum { GROUPS = wm_ceil_div(TILE_M, 32 * wm_max(1, GATHERERS)) };
     const wm_gemm_params *g = &b->p->gemm;
-    const i32 pitch = (i32)g->a.row_stride * wm_type_bytes(SPEC.a_type);
-    const u32 own_unit = gatherer * 32 * LINE_BYTES + unit_offset(lane_index() / 8, lane_index() % 8);
+    const i32 own_row = first_row_of_lane(gatherer), own_unit = lane_index() % ROW_LANES,
+              own_scale = gatherer * 32 + lane_index();
     wait_for_previous_kernel();
     ring r = {0, 0};
     for (u32 turn = 0; may_have_tile(turn); turn++) {
@@ -35,35 +50,37 @@ WM_INLINE void gather_rows(const block *b, i32 gatherer) {
         if (!uniform(tile.readers))
             break;
         const strip_range strips = strips_of(b, tile);
-        const i32 rows = uniform(tile.rows) - gatherer * 32;
-        const uint4 *from = (const uint4 *)g->a.data + (strips.first * 8 + lane_index() % 8);
-        const float *a_scales = HAS_SCALES ? (const float *)g->a_scale.data + strips.first * g->a_scale.col_stride +
-                                                 tile.row + own_scale(gatherer)
-                                           : nullptr;
-        const u32 *b_scales = HAS_SCALES ? scales_of_tile(b, false, tile, strips.first).lane_from : nullptr;
-        i32 sources[GROUPS];
+        const i32 rows = uniform(tile.rows);
+        const uint4 *from[ROW_POINTERS];
+        u32 a_scales[SCALE_POINTERS];
         WM_UNROLL
-        for (i32 i = 0, row = own_row_of_32(); i < GROUPS; i++, row += 32 * GATHERERS)
-            sources[i] = row < rows ? g->a_rows[tile.row + gatherer * 32 + row] : -1;
+        for (i32 i = 0; i < ROW_POINTERS; i++)
+            from[i] = (const uint4 *)((const char *)g->a.data + source_of_row(g, tile, own_row + i * ROW_STEP) *
+                                                                    g->a.row_stride * wm_type_bytes(SPEC.a_type)) +
+                      (strips.first * 8 + own_unit);
+        WM_UNROLL
+        for (i32 i = 0; HAS_SCALES && i < SCALE_POINTERS; i++)
+            a_scales[i] = source_of_row(g, tile, own_scale + i * SCALE_STEP) * (u32)g->a_scale.row_stride;
+        const u32 *b_scales = HAS_SCALES ? scales_of_tile(b, false, tile, strips.first).lane_from : nullptr;
         WM_ROLLED
-        for (i32 strip = strips.first; strip <= strips.last; strip++, r = ring_next(b, r), from += 8) {
+        for (i32 strip = strips.first; strip <= strips.last; strip++, r = ring_next(b, r)) {
             ring_wait_empty(b, r);
-            WM_UNROLL
-            for (i32 i = 0; i < GROUPS && i * 32 * GATHERERS < rows; i++)
-                gather_lines(ring_operands(b, r) + own_unit + i * 32 * GATHERERS * LINE_BYTES, from, pitch, sources[i]);
+            gather_lines(ring_operands(b, r) + unit_offset(own_row, own_unit), from, rows - own_row);
             if constexpr (HAS_SCALES) {
+                const u32 to = ring_scales(b, r) + own_scale * 4;
                 WM_UNROLL
-                for (i32 row = 0; row < GROUPS * 32 * GATHERERS; row += 32 * GATHERERS)
-                    word_load_if(row + lane_index() < rows,
-                                 ring_scales(b, r) + A_SCALES_AT + (row + own_scale(gatherer)) * 4, a_scales + row);
-                word_load_if(own_scale(gatherer) < TILE_N / SCALE_COLS, ring_scales(b, r) + own_scale(gatherer) * 4,
-                             b_scales);
-                a_scales += g->a_scale.col_stride;
+                for (i32 i = 0; i < SCALE_POINTERS; i++)
+                    word_load_if(own_scale + i * SCALE_STEP < rows, to + A_SCALES_AT + i * SCALE_STEP * 4,
+                                 (const float *)g->a_scale.data + (a_scales[i] + strip));
+                word_load_if(own_scale < TILE_N / SCALE_COLS, to, b_scales);
                 b_scales += g->b_scale.col_stride;
             }
             word_loads_hold_if(true, ring_full(b, r));
             __syncwarp(); /* Every hold is in place before the arrival that could end the phase. */
             barrier_arrive_if(ring_full(b, r), lane_index() == 0);
+            WM_UNROLL
+            for (i32 i = 0; i < ROW_POINTERS; i++)
+                from[i] += 8;
         }
         queue_release(b, turn, lane_index() == 0);
     }

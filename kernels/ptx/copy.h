@@ -101,14 +101,6 @@ WM_INLINE void vector_load_if(bool condition, u32 to, const void *from) {
         : "memory");
 }
 
-/* Loads from `row` times `pitch` bytes after `first`, unless the row is negative. */
-WM_INLINE void vector_load_of_row(u32 to, const void *first, i32 row, i32 pitch) {
-    asm volatile("{.reg .pred p; .reg .u64 a; setp.ge.s32 p, %2, 0; mad.wide.s32 a, %2, %3, %1;"
-                 "@p cp.async.cg.shared.global [%0], [a], 16;}" ::"r"(to),
-                 "l"(first), "r"(row), "r"(pitch)
-                 : "memory");
-}
-
 /* Keeps the barrier's phase open until this thread's word loads have landed. It uses up none of its arrivals. */
 WM_INLINE void word_loads_hold_if(bool condition, u32 barrier) {
     asm volatile(

@@ -27,8 +27,7 @@ typedef struct {
 /* Where the gate finds the two values for column i of its result. */
 enum { PAIRS_NONE, PAIRS_IN_HALVES, PAIRS_INTERLEAVED };
 
-/* A token is copied to each of its rows; or for a GEMM that gathers, to a row of its own, or not at all. Its
- * scales always go to each of its rows. */
+/* A token is copied to each of its rows; or for a GEMM that gathers, to a row of its own, or not at all. */
 enum { COPIES_TO_SLOTS, COPIES_TO_TOKENS, COPIES_NOTHING };
 
 /* The last four are zero unless the kernel weighs its rows, activates them, or leaves them to be gathered. */

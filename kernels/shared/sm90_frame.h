@@ -40,6 +40,7 @@ enum {
     TMEM_COLUMNS = 512,
     CLAIM_STRIPS = 4, /* that are still to be loaded when the next tile is claimed */
     WIDEST_PIECE = 192,
+    MOST_GATHERED_ROWS = 2 * SLAB_ROWS,
     FEEDER_WARPS = 4, /* the quantisers, or the copiers */
 };
 

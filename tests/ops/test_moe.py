@@ -92,6 +92,15 @@ def test_the_gate_gives_the_same_bits_inside_a_gemm_of_bf16(name):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("name", ["gathered", "gathered_from_fp8"])
+def test_gathering_gives_the_bits_of_copying_on_any_number_of_sms(name):
+    layer = Layer(CASES[name], "cuda", False)
+    copied = layer.run(plan="tall:256x128;")  # It is too high to gather.
+    assert all(same_bits(layer.run(sm_budget=sms), copied) for sms in (1, 2, 9, None))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["many_rows", "gathered", "gathered_bf16"])
 def test_a_token_does_not_depend_on_the_others(name):
     layer = Layer(CASES[name], "cuda", False)

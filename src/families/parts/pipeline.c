@@ -33,7 +33,7 @@ void wm_visit_variants(const wm_problem *problem, const wm_device *device, wm_co
         /* Leaving half of each SM free lets the next kernel set itself up meanwhile. */
         c->split = 1;
         c->resident = c->room / 2;
-        if (c->resident && tiles > wm_block_limit(problem, device, c->resident))
+        if (c->resident && !problem->finds_rows && tiles > wm_block_limit(problem, device, c->resident))
             visit(context, &tile);
     }
 }
@@ -175,6 +175,8 @@ wm_pipeline_spec *wm_start_pipeline(const wm_problem *problem, wm_plan *plan) {
 
 static const char *check_form(const wm_problem *problem, const wm_device *device, const wm_plan *plan) {
     const wm_pipeline_config *c = wm_pipeline_config_of(plan);
+    if (problem->finds_rows && c->tile_m > MOST_GATHERED_ROWS)
+        return "a tile that gathers its rows has at most 128";
     if (c->resident > c->room)
         return "resident may not pass room";
     if (c->pair && (c->tile_m < SLAB_ROWS || c->split > 1 || wm_usable_sms(problem, device) < 2))

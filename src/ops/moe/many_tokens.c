@@ -1,6 +1,7 @@
 /* Any layer: dispatch, the first GEMM, the gate, the second GEMM and the combine, with what they hand on in scratch. */
 #include "families/table.h"
 #include "ops/moe/steps.h"
+#include "shared/sm90_frame.h"
 
 typedef struct {
     const wm_layer_steps *steps;
@@ -16,7 +17,7 @@ typedef struct {
     wm_format format;
 } operand;
 
-/* For a GEMM whose weights have the format `b`. The values take `rows`, and the scales one for each of the GEMM's. */
+/* For a GEMM whose weights have the format `b`. */
 static operand copy_to_scratch(const lowering *l, wm_view from, i32 rows, i32 cols, wm_format b,
                                const float *static_scale) {
     operand a = {{from, .static_scale = static_scale, cols, (l->layer->x.flags & WM_POWER_OF_TWO_SCALES) != 0,
@@ -26,7 +27,7 @@ static operand copy_to_scratch(const lowering *l, wm_view from, i32 rows, i32 co
                                         : wm_quantized_for(b)};
     a.format.scale_type = wm_has_blocks(b) ? TYPE_FP32 : TYPE_NONE;
     a.copy.to = wm_take_values(l->call, a.format, l->matrices, rows, cols);
-    a.copy.to_scale = wm_take_scales(l->call, a.format, l->matrices, l->layer->rows, cols);
+    a.copy.to_scale = wm_take_scales(l->call, a.format, l->matrices, rows, cols);
     return a;
 }
 
@@ -37,21 +38,24 @@ static bool can_be_gathered_for(const wm_tensor *w, wm_format f) {
     return !w->type || (wm_has_whole_strips(w) && (!wm_has_blocks(f) || has_plain_scales));
 }
 
-/* Gathering saves a copy of a token for each of its choices, but slows a GEMM that is bound by the tensor cores. */
+/* Gathering saves a copy of a token for each of its choices, but slows FP8 by 4% if the tensor cores bound it. */
 static bool gains_by_gathering(const wm_layer *c) {
-    return first_cols_of(c) <= 2048 || (!wm_has_blocks(c->w1_format) && c->rows <= 128 * (i64)c->all_experts);
+    return first_cols_of(c) <= 2048 || !wm_has_blocks(c->w1_format) || c->rows <= 64 * (i64)c->all_experts;
+}
+
+static bool allows_gathering(const wm_config *named) {
+    return !named->family || (named->family->finds_rows == ROWS_BY_INDEX && named->tile_m <= MOST_GATHERED_ROWS);
 }
 
 static i32 copies_of(const lowering *l) {
     const wm_layer *c = l->layer;
     const wm_moe_args *x = &c->x;
-    const wm_family *named = l->call->named[0].family;
-    if (!l->steps->is_on_hopper || (named && named->finds_rows != ROWS_BY_INDEX) || x->flags & WM_WEIGHTS_ON_INPUT ||
-        !can_be_gathered_for(&x->w1, c->w1_format) || !can_be_gathered_for(&x->up, c->up_format) || c->hidden >> 29 ||
+    if (!l->steps->is_on_hopper || !allows_gathering(&l->call->named[0]) || x->flags & WM_WEIGHTS_ON_INPUT ||
+        !can_be_gathered_for(&x->w1, c->w1_format) || !can_be_gathered_for(&x->up, c->up_format) ||
         !gains_by_gathering(c))
         return COPIES_TO_SLOTS;
     const bool is_ready = !wm_has_blocks(c->w1_format) && x->x.type == x->w1.type && wm_has_whole_strips(&x->x);
-    return is_ready && wm_view_of(&x->x).row_stride >> 29 == 0 ? COPIES_NOTHING : COPIES_TO_TOKENS;
+    return is_ready ? COPIES_NOTHING : COPIES_TO_TOKENS;
 }
 
 /* Returns the first GEMM's a. */
@@ -68,6 +72,10 @@ static operand add_dispatch(lowering *l, operand input) {
         input = copy_to_scratch(l, input.copy.to, copies == COPIES_TO_SLOTS ? c->rows : slots->tokens, c->hidden,
                                 c->w1_format, c->static_x_scale);
         input.copy.from_scale = wm_view_of(&c->x.x_scale);
+        if (copies == COPIES_TO_TOKENS) { /* One sector then serves a gatherer for eight strips. */
+            input.copy.to_scale.row_stride = c->hidden / SCALE_BLOCK;
+            input.copy.to_scale.col_stride = 1;
+        }
         d->rows = input.copy;
     }
     if (!(c->x.flags & WM_WEIGHTS_ON_INPUT))
