@@ -47,6 +47,8 @@ static const struct {
     {"tall:256x128,pair=1", "fp8-contiguous" GROUPS},
     {"tall:64x64,split=3", "fp8-gemm" DENSE},
     {"skinny:16x64", "fp8-masked --expected-m 10" GROUPS},
+    {"slim:64x24,teams=2", "fp8-gemm" DENSE},
+    {"share:32x24", "hc-prenorm --m 70 --n 24 --k 2048"},
     {"broad:128x256,pair=2", "gemm" DENSE},
     {"broad:128x128", "grouped-gemm" GROUPS},
     {"broad:64x24", "hc-prenorm --m 300 --n 24 --k 2048"},

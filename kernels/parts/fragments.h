@@ -56,8 +56,6 @@ WM_INLINE void load_run(operand_row row, i32 bytes, bool by_items, bool is_read_
     }
 }
 
-WM_INLINE uint2 widen_bf16_pair(u32 pair) { return make_uint2(pair << 16, pair & 0xFFFF0000); }
-
 /* Adds the product of one run of each of three rows. If b is TF32, it has been rounded, and a is widened here. */
 WM_INLINE void multiply_runs(float *sums, const u32 *upper, const u32 *lower, const u32 *b) {
     WM_UNROLL

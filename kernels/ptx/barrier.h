@@ -70,8 +70,12 @@ WM_INLINE void cluster_sync(void) {
     asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-/* The same, and makes each block's earlier stores to its own shared memory visible to the others. These fences are
- * far cheaper than the barrier's own, which also wait for global memory, but need CUDA 12.8. */
+/* Its two halves. */
+WM_INLINE void cluster_arrive(void) { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+WM_INLINE void cluster_wait(void) { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+/* `cluster_sync`, and makes each block's earlier stores to its own shared memory visible to the others. These fences
+ * are far cheaper than the barrier's own, which also wait for global memory, but need CUDA 12.8. */
 WM_INLINE void cluster_share_memory(void) {
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 8
     asm volatile("barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;" ::: "memory");

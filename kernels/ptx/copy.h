@@ -36,6 +36,20 @@ WM_INLINE void tma_load_strips(u32 to, u32 barrier, const wm_tensor_map *map, i3
                  : "memory");
 }
 
+/* The same for the first group, and lines that other blocks read too. */
+WM_INLINE void tma_load_shared_strips(u32 to, u32 barrier, const wm_tensor_map *map, i32 row, i32 strip) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%2, {%5, %3, %4, %5}], [%1];" ::"r"(to),
+                 "r"(barrier), "l"(map), "r"(row), "r"(strip), "r"(0)
+                 : "memory");
+}
+
+WM_INLINE void tma_prefetch_strips(const wm_tensor_map *map, i32 row, i32 strip) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%3, %1, %2, %3}];" ::"l"(map), "r"(row), "r"(strip),
+                 "r"(0)
+                 : "memory");
+}
+
 /* Delivers to the same address, and signals the same barrier, in both blocks of a cluster of two. */
 WM_INLINE void tma_load_to_pair(u32 to, u32 barrier, const wm_tensor_map *map, i32 group, i32 row, i32 col) {
     asm volatile(TMA_LOAD ".multicast::cluster [%0], [%2, {%5, %4, %3}], [%1], %6;" ::"r"(to), "r"(barrier), "l"(map),

@@ -18,7 +18,9 @@ WM_INLINE void mma(i32 type, float *d, uint2 upper, uint2 lower, uint2 b) {
         MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
 }
 
-/* The same for FP8, on sm_89 and later. */
+WM_INLINE uint2 widen_bf16_pair(u32 pair) { return make_uint2(pair << 16, pair & 0xFFFF0000); }
+
+/* `mma` for FP8, on sm_89 and later. */
 WM_INLINE void mma_fp8(i32 a_type, i32 b_type, float *d, uint2 upper, uint2 lower, uint2 b) {
     if (a_type == TYPE_E4M3 && b_type == TYPE_E4M3)
         MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32");
@@ -130,4 +132,9 @@ WM_INLINE void store_if(bool condition, void *to, i32 type, float x) {
     else
         asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u16 [%0], %1;}" ::"l"(to),
                      "h"((u16)wm_to_16_bits(x, 0, type)), "r"((u32)condition));
+}
+
+WM_INLINE void store_4_if(bool condition, void *to, uint4 v) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4};}" ::"l"(to),
+                 "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"((u32)condition));
 }

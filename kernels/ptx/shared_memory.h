@@ -1,6 +1,6 @@
 /* Loads and stores by 32-bit shared-memory address. */
 #pragma once
-#include "shared/portable.h"
+#include "shared/numbers.h"
 
 WM_INLINE u32 shared_load(u32 address) {
     u32 v;
@@ -38,6 +38,15 @@ WM_INLINE void shared_store_2(u32 address, uint2 v) {
 WM_INLINE void shared_store_4(u32 address, uint4 v) {
     asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
                  : "memory");
+}
+
+WM_INLINE void shared_load_floats(u32 address, float *four) {
+    const uint4 v = shared_load_4(address);
+    four[0] = wm_float(v.x), four[1] = wm_float(v.y), four[2] = wm_float(v.z), four[3] = wm_float(v.w);
+}
+
+WM_INLINE void shared_store_floats(u32 address, const float *four) {
+    shared_store_4(address, make_uint4(wm_bits(four[0]), wm_bits(four[1]), wm_bits(four[2]), wm_bits(four[3])));
 }
 
 /* Four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8. */
@@ -82,6 +91,15 @@ WM_INLINE float4 cluster_load_or_zero(bool condition, u32 address, i32 rank) {
                  : "r"(address), "r"(rank), "r"((u32)condition)
                  : "memory");
     return v;
+}
+
+/* Stores in another block of the cluster, whose barrier counts the bytes. */
+WM_INLINE void cluster_send_4(u32 address, u32 barrier, i32 rank, const float *v) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+            cluster_address(address, rank)),
+        "r"(cluster_address(barrier, rank)), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+        : "memory");
 }
 
 /* These two move 8 bytes as one, to any block of the cluster, and from this block's own memory. They order nothing. */

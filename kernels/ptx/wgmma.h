@@ -85,3 +85,6 @@ WM_INLINE void wgmma_finish_earlier(void) { asm volatile("wgmma.wait_group.sync.
 
 /* Naming d keeps the compiler from using it before the wait. */
 WM_INLINE void wgmma_finish(float *d) { asm volatile("wgmma.wait_group.sync.aligned 0;" : WGMMA_SUMS(d)::"memory"); }
+
+/* The same for another d that the last wait covered. */
+WM_INLINE void wgmma_also_finished(float *d) { asm volatile("" : WGMMA_SUMS(d)::"memory"); }

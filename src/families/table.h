@@ -9,6 +9,7 @@
     ROW(broad)                                                                                                         \
     ROW(routed)                                                                                                        \
     ROW(tmem)                                                                                                          \
+    ROW(share)                                                                                                         \
     ROW(shrink)                                                                                                        \
     ROW(expand)                                                                                                        \
     ROW(stem)                                                                                                          \

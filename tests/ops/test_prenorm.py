@@ -44,3 +44,18 @@ def test_batch_invariance(device):
     for rows, budget in (slice(0, 1), None), (slice(45, 58), 3), (slice(300, 437), None):
         part = warpmill.prenorm_gemm(problem.a[rows], problem.b, batch_invariant=True, sm_budget=budget)
         assert all(same_bits(ours, theirs[rows]) for ours, theirs in zip(part, whole, strict=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("shape", [(5, 24, 136, 16), (70, 21, 4104, 3), (137, 50, 2056), (16, 1, 8)], ids=str)
+def test_share_kernel_has_the_shrink_kernels_invariant_bits(shape):
+    problem = Prenorm("cuda", False, *shape)
+
+    def results(plan):
+        problem.run(plan=plan, batch_invariant=True)
+        return warpmill.prenorm_gemm(problem.a, problem.b, num_splits=problem.splits, plan=plan, batch_invariant=True)
+
+    expected = results("shrink:32x24")
+    for plan in "share:16x8,stages=0", "share:16x24,stages=4", "share:48x24,stages=2", "share:64x32,stages=3":
+        assert all(map(same_bits, results(plan), expected)), plan

@@ -83,7 +83,7 @@ def test_hopper_would_use_tensor_cores_and_not_split_k(monkeypatch, m):
         return lambda *args, **kwargs: planned.append(warpmill.plans(function, *args, arch="sm_90a", **kwargs)[0].name)
 
     def is_whole(plan):
-        return plan.startswith("slim:") or ("split=1," in plan and not re.search("stream=[^0]", plan))
+        return plan.startswith("share:") or ("split=1," in plan and not re.search("stream=[^0]", plan))
 
     a, b = warpmill.quantize(torch.ones(m, K)), warpmill.quantize(torch.ones(N, K), (128, 128))
     assert not is_whole(warpmill.plans(warpmill.fp8_gemm, a, b, arch="sm_90a")[0].name)

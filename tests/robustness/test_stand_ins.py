@@ -22,7 +22,8 @@ def test_selftest_with_no_gpu():
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("arch", [None, *ARCHITECTURES])
 def test_selftest_runs_each_cards_families(arch):
-    own = {None: {"tall", "skinny", "broad"}, "sm_100a": {"tmem"}, "sm_103a": {"tmem"}}.get(arch, set())
+    hoppers = {"tall", "skinny", "slim", "broad", "share"}
+    own = {None: hoppers, "sm_100a": {"tmem"}, "sm_103a": {"tmem"}}.get(arch, set())
     report = cli("selftest", WARPMILL_STAND_IN=arch, WARPMILL_NVRTC_OPTIONS=EMULATION if "tmem" in own else None)
     assert families_that_passed(report) == {"helper", "mqa", "general", "portable", "shrink", "expand", "stem"} | own
 
