@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "plan/cost/short_call.h"
 #include "plan/cost/sm90.h"
 #include "plan/cost/thin.h"
 #include "plan/plan.h"
@@ -24,7 +25,11 @@ typedef struct {
 } timed_call;
 
 static wm_format format_of(i32 type, i32 scaling, int in_blocks) {
-    return wm_is_fp8(type) && scaling == SCALING_BLOCKS ? wm_formats[in_blocks] : wm_plain_format(type);
+    if (!wm_is_fp8(type) || scaling != SCALING_BLOCKS)
+        return wm_plain_format(type);
+    wm_format format = wm_formats[in_blocks];
+    format.scale_type = TYPE_FP32;
+    return format;
 }
 
 /* The array moves as it grows. */
@@ -33,19 +38,30 @@ static const wm_problem *problem_of(timed_plan *p) {
     return &p->problem;
 }
 
-/* False if the plan cannot run the call. */
-WM_API bool add_plan(const timed_call *c, const char *name) {
+static timed_plan unplanned(const timed_call *c) {
     timed_plan p = {
         .problem = {c->layout, c->m, c->n, c->k, c->groups, .a = format_of(c->a_type, c->scaling, FORMAT_E4M3_1X128),
                     format_of(c->b_type, c->scaling, FORMAT_E4M3_128X128), c->a_order, c->b_order, c->d_type,
                     .d_fits_tma = true, .aligned_results = true, .terms.workspace_bytes = INT64_MAX},
         {c->conv, true}};
-    wm_config config;
     p.problem.group_rows = wm_guess_group_rows(&p.problem, c->expected_m);
-    if (wm_device_preset("sm_90a", &p.device) || wm_parse_config(name, &config) ||
-        wm_try_config(problem_of(&p), &p.device, &config, &p.plan))
-        return false;
+    if (wm_device_preset("sm_90a", &p.device))
+        abort();
     p.device.memory_gb_per_s = c->memory_gb_per_s;
+    return p;
+}
+
+WM_API bool is_short(const timed_call *c) {
+    timed_plan p = unplanned(c);
+    return wm_is_short_call(problem_of(&p), &p.device);
+}
+
+/* False if the plan cannot run the call. */
+WM_API bool add_plan(const timed_call *c, const char *name) {
+    timed_plan p = unplanned(c);
+    wm_config config;
+    if (wm_parse_config(name, &config) || wm_try_config(problem_of(&p), &p.device, &config, &p.plan))
+        return false;
     if (count == capacity) {
         timed_plan *grown = realloc(plans, (capacity = 2 * capacity + 1024) * sizeof *plans);
         if (!grown)
@@ -73,12 +89,15 @@ typedef struct {
     wm_thin_weights thin;
 } all_weights;
 
+static wm_estimate formula_of(timed_plan *p, const all_weights *weights) {
+    if (p->plan.config.family->cost == wm_thin_estimate)
+        return wm_thin_formula(problem_of(p), &p->device, &weights->thin, &p->plan);
+    return wm_sm90_formula(problem_of(p), &p->device, &weights->sm90, &p->plan);
+}
+
 WM_API void apply_formula(const all_weights *weights, double *microseconds, float *traits) {
     for (size_t i = 0; i < count; i++) {
-        timed_plan *p = &plans[i];
-        const wm_estimate estimate = p->plan.config.family->cost != wm_thin_estimate
-                                         ? wm_sm90_formula(problem_of(p), &p->device, &weights->sm90, &p->plan)
-                                         : wm_thin_formula(problem_of(p), &p->device, &weights->thin, &p->plan);
+        const wm_estimate estimate = formula_of(&plans[i], weights);
         microseconds[i] = estimate.microseconds;
         memcpy(traits + i * CORRECTION_INPUTS, estimate.traits, sizeof estimate.traits);
     }

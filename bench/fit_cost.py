@@ -1,7 +1,7 @@
 """Fits the planner's cost model to the sweeps in bench/sweeps. Needs scipy, torch and a C compiler, and no GPU.
 
 It prints the regret (the chosen plan's time over the fastest measured one's) on shapes that the fit has not seen: each
-fold leaves out all shapes with some of the N x K pairs, on both cards. --write then fits everything and saves it.
+fold leaves out all shapes of some layers, on both cards. --write then fits everything and saves it.
 """
 
 import argparse
@@ -20,8 +20,10 @@ NETWORKS = {
     "fp8": {"scaled": ("tall", "skinny")},
     "gemm": {"broad": ("broad",), "thin": ("shrink", "expand")},
     "conv": {"conv": ("broad",)},
+    "short_fp8": {"short_scaled": ("tall", "skinny")},
+    "short_gemm": {"short_broad": ("broad",), "short_thin": ("shrink",)},
 }
-MEMBERS = 3
+MEMBERS, BATCH_SHAPES = 3, 128
 
 
 class WeightColumn:
@@ -43,20 +45,29 @@ COLUMNS = {
     "fp8": [WeightColumn("sm90_weights.h", 0)],
     "gemm": [WeightColumn("sm90_weights.h", 1), WeightColumn("thin_weights.h", 0)],
     "conv": [WeightColumn("sm90_weights.h", 2)],
+    "short_fp8": [WeightColumn("sm90_weights.h", 3)],
+    "short_gemm": [WeightColumn("sm90_weights.h", 4), WeightColumn("thin_weights.h", 1)],
 }
 
 
-def importance(sweeps):
-    """Sums to 1 over each shape. A plan far from the fastest only needs to be known as slow."""
-    values = np.exp(-sweeps.excess / 0.25)
-    return values / np.add.reduceat(values, sweeps.starts)[sweeps.shape_of]
+def targets(sweeps, traits, owner, used):
+    """What to estimate. Beside calls timed in a model, any other is given what the most similar plans lost there."""
+    times, extra_us = sweeps.measured.copy(), np.exp(sweeps.measured) - np.exp(sweeps.chained)
+    is_in_a_model = sweeps.is_in_a_model[sweeps.shape_of]
+    for own in (owner.numpy() == number for number in np.unique(owner[is_in_a_model])):
+        lenders, borrowers = own & is_in_a_model & used[sweeps.shape_of], np.flatnonzero(own & ~is_in_a_model)
+        places = torch.tensor(traits / np.maximum(traits[lenders].std(0), 0.1))
+        for part in np.array_split(borrowers, 32):
+            nearest = torch.cdist(places[part], places[lenders]).topk(min(16, lenders.sum()), largest=False).indices
+            times[part] = np.log(np.exp(times[part]) + extra_us[lenders][nearest.numpy()].mean(1))
+    return times
 
 
-def fit_formula(sweeps, start, used):
-    matters = importance(sweeps)
+def fit_formula(sweeps, times, start, used):
+    matters = sweeps.importance(times)
 
     def residuals(log_weights):
-        error = sweeps.formula(np.exp(log_weights))[0] - sweeps.measured
+        error = sweeps.formula(np.exp(log_weights))[0] - times
         shared = np.add.reduceat(error * matters, sweeps.starts)  # changes no choice, so it counts for less
         own = (error - shared[sweeps.shape_of]) * np.sqrt(matters)
         return np.concatenate([own[used[sweeps.shape_of]], 0.5 * shared[used], 0.03 * (log_weights - np.log(start))])
@@ -114,51 +125,58 @@ def votes_of(networks, owner, traits):
     return votes
 
 
-def fit_networks(sweeps, estimates, traits, owner, used, steps=1500):
-    keep = used[sweeps.shape_of]
-    shape_of = torch.tensor(np.cumsum(used) - 1)[sweeps.shape_of[keep]]
-    error, excess, matters, traits = (
-        torch.tensor(x[keep]).float() for x in (estimates - sweeps.measured, sweeps.excess, importance(sweeps), traits)
-    )
-    error, excess, matters = error[:, None], excess[:, None], matters[:, None]
-    owner = owner[keep]
-    networks = [Network(traits[owner == number], sweeps.model.unit_count()) for number in owner.unique()]
+def loss_of(networks, owner, traits, shape_of, error, excess, matters):
+    def total(values):
+        return torch.zeros(int(shape_of[-1]) + 1, MEMBERS).index_add(0, shape_of, values)
+
+    corrected = error + log_factor(votes_of(networks, owner, traits))
+    shared = total(corrected * matters)
+    own = corrected - shared[shape_of]
+    odds = torch.exp((-(own + excess) / 0.015).clamp(-40, 40))
+    regret = total(odds * excess) / total(odds)  # of a choice that is blurred, to give it a slope
+    return total(own**2 * matters).mean() + 0.1 * (shared**2).mean() + 0.02 * regret.mean()
+
+
+def fit_networks(sweeps, times, estimates, traits, owner, used, steps=6000):
+    traits, shape_of = torch.tensor(traits), torch.tensor(sweeps.shape_of)
+    columns = torch.tensor(np.stack([estimates - times, sweeps.excess(times), sweeps.importance(times)])).float()
+    is_seen = torch.tensor(used)[shape_of]
+    networks = [Network(traits[is_seen & (owner == n)], sweeps.model.unit_count()) for n in owner.unique()]
     parameters = [x for network in networks for x in (*network.inner.parameters(), network.outer, network.outer_bias)]
     optimiser = torch.optim.AdamW(parameters, weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.02, total_steps=steps)
-
-    def total(values):
-        return torch.zeros(int(used.sum()), MEMBERS).index_add(0, shape_of, values)
-
+    draw, shapes = np.random.default_rng(0), np.flatnonzero(used)
+    plans_of = np.split(np.arange(len(times)), sweeps.starts[1:])
     for _ in range(steps):
-        corrected = error + log_factor(votes_of(networks, owner, traits))
-        shared = total(corrected * matters)
-        own = corrected - shared[shape_of]
-        odds = torch.exp((-(own + excess) / 0.015).clamp(-40, 40))
-        regret = total(odds * excess) / total(odds)  # of a choice that is blurred, to give it a slope
-        loss = total(own**2 * matters).mean() + 0.1 * (shared**2).mean() + 0.02 * regret.mean()
+        drawn = [plans_of[shape] for shape in draw.choice(shapes, BATCH_SHAPES)]
+        plans = torch.tensor(np.concatenate(drawn))
+        places = torch.tensor(np.repeat(np.arange(BATCH_SHAPES), [*map(len, drawn)]))
         optimiser.zero_grad()
-        (100 * loss).backward()
+        (100 * loss_of(networks, owner[plans], traits[plans], places, *columns[:, plans, None])).backward()
         optimiser.step()
         schedule.step()
     return networks
 
 
 def fit(sweeps, start, used, families):
-    weights = fit_formula(sweeps, start, used)
-    estimates, traits = sweeps.formula(weights)
     owner = torch.tensor([next(i for i, own in enumerate(families) if name.startswith(own)) for name in sweeps.names])
-    networks = fit_networks(sweeps, estimates, traits, owner, used)
+    times = targets(sweeps, sweeps.formula(start)[1], owner, used)
+    weights = fit_formula(sweeps, times, start, used)
+    estimates, traits = sweeps.formula(weights)
+    networks = fit_networks(sweeps, times, estimates, traits, owner, used)
     correction = log_factor(votes_of(networks, owner, torch.tensor(traits)).mean(1)).detach().numpy()
     return weights, networks, estimates, estimates + correction
 
 
-def report(title, sweeps, regrets):
+def report(title, sweeps, estimates):
+    regrets, chained = sweeps.regrets(estimates, sweeps.timed), sweeps.regrets(estimates, sweeps.chained)
     print(f"{title}: mean regret {regrets.mean():.1%}")
-    labels = [(shape["card"], kind_of(shape)) for shape in sweeps.shapes]
-    for card, kind in sorted(set(labels)):
-        mine = regrets[[label == (card, kind) for label in labels]]
-        print(f"  {card}, {len(mine)} {kind} shapes: mean {mine.mean():.1%}, worst {mine.max():.0%}")
+    labels = [(shape["card"], kind_of(shape), "chained_us" in shape) for shape in sweeps.shapes]
+    for card, kind, is_in_a_model in sorted(set(labels)):
+        mine = np.array([label == (card, kind, is_in_a_model) for label in labels])
+        ways = [("in a model", regrets[mine])] * is_in_a_model + [("back to back", chained[mine])]
+        figures = "; ".join(f"{way} mean {values.mean():.1%}, worst {values.max():.0%}" for way, values in ways)
+        print(f"  {card}, {mine.sum()} {kind} shapes: {figures}")
 
 
 def main():
@@ -173,10 +191,10 @@ def main():
         fold_of = np.array([zlib.crc32(layer_of(s).encode()) % options.folds for s in sweeps.shapes])
         fits = [fit(sweeps, start, fold_of != fold, named.values()) for fold in range(options.folds)]
         for title, which in ("Unseen shapes, formula alone", 2), ("Unseen shapes", 3):
-            report(title, sweeps, np.choose(fold_of, [sweeps.regrets(result[which]) for result in fits]))
+            report(title, sweeps, np.choose(fold_of[sweeps.shape_of], [result[which] for result in fits]))
     if options.write:
         weights, networks, _, estimates = fit(sweeps, start, np.ones(len(sweeps.shapes), bool), named.values())
-        report("Fitted shapes", sweeps, sweeps.regrets(estimates))
+        report("Fitted shapes", sweeps, estimates)
         values = iter(weights)
         for column in columns:
             column.write(values)

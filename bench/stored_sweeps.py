@@ -4,6 +4,7 @@ import ctypes
 import gzip
 import json
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -15,14 +16,23 @@ ROOT = Path(__file__).resolve().parents[1]
 LAYOUTS = {"dense": 0, "ids": 1, "offsets": 2, "counts": 3, "segment": 2, "gemm": 8, "prenorm": 9}
 TYPES = {"e4m3": 1, "bf16": 3, "fp16": 4, "fp32": 5, "tf32": 10}
 GB_PER_S = {"H100": 3352, "H200": 4814}
+CHAINED_SHARE = 0.35  # how much a short call's time back to back counts, beside that in a model
+
+
+def keeps_k_whole(plan):
+    return not re.search("split=[2-8]|stream=[12]", plan)
 
 
 def kind_of(shape):
+    if shape.get("is_invariant"):
+        return "batch-invariant"
     return shape.get("op") or shape.get("which") or ("dense" if shape["layout"] == "dense" else "grouped")
 
 
 def layer_of(shape):
-    return "{inputs}x{outputs}".format(**shape) if "which" in shape else "{n}x{k}".format(**shape)
+    """Shapes of one layer are left out of a fit together."""
+    form = "{inputs}x{outputs}" if "which" in shape else "{m}x{k}" if shape.get("op") == "prenorm" else "{n}x{k}"
+    return form.format(**shape)
 
 
 def _conv_fields(shape):
@@ -77,19 +87,40 @@ def _build_model():
             ["cc", *flags, *includes, *sources, "-lm", "-ldl", "-lpthread", "-o", f"{folder}/model.so"], check=True
         )
         model = ctypes.CDLL(f"{folder}/model.so")
-    model.add_plan.restype = ctypes.c_bool
+    model.add_plan.restype = model.is_short.restype = ctypes.c_bool
     return model
+
+
+def _read_folder(name):
+    for path in sorted((ROOT / "bench/sweeps" / name).glob("*.jsonl.gz")):
+        yield from map(json.loads, gzip.decompress(path.read_bytes()).splitlines())
+
+
+def _read_shapes(operations):
+    shapes = [*_read_folder(operations)]
+    if operations.startswith("short_"):
+        others, unseen = _read_folder(operations.removeprefix("short_")), {*map(layer_of, _read_folder("unseen"))}
+        shapes += [shape for shape in others if kind_of(shape) in ("dense", "gemm", "prenorm")]
+        shapes = [shape for shape in shapes if layer_of(shape) not in unseen]
+    for shape in shapes:
+        yield shape
+        whole = {name: us for name, us in shape["us"].items() if keeps_k_whole(name)}
+        if "chained_us" in shape and kind_of(shape) == "dense" and 1 < len(whole) < len(shape["us"]):
+            yield shape | {"us": whole, "is_invariant": True}
 
 
 class Sweeps:
     """Arrays have an entry for each timed plan; the plans of shape i start at starts[i]. Times are logarithms."""
 
     def __init__(self, operations):
-        """`operations` is "fp8", "conv" or "gemm", which stands for all the others."""
+        """`operations` is a folder of bench/sweeps.
+
+        A short FP8 call comes twice, the second time with only the plans of a batch-invariant call. A folder of short
+        calls is followed by the dense calls of the other sweeps, which were timed only back to back.
+        """
         self.model, self.shapes, self.names = _build_model(), [], []
         times, starts = [], []
-        paths = sorted((ROOT / "bench/sweeps" / operations).glob("*.jsonl.gz"))
-        for shape in (json.loads(line) for path in paths for line in gzip.decompress(path.read_bytes()).splitlines()):
+        for shape in _read_shapes(operations):
             call = _timed_call(shape)
             names = [name for name in shape["us"] if self.model.add_plan(call, name.encode())]
             if not names:
@@ -97,10 +128,23 @@ class Sweeps:
             self.shapes.append(shape)
             starts.append(len(times))
             self.names += names
-            times += [shape["us"][name] for name in names]
-        self.measured, self.starts = np.log(times), np.array(starts)
-        self.shape_of = np.repeat(np.arange(len(starts)), np.diff([*starts, len(times)]))
-        self.excess = self.measured - np.minimum.reduceat(self.measured, self.starts)[self.shape_of]
+            times += [(shape["us"][name], shape.get("chained_us", shape["us"])[name]) for name in names]
+        self.starts, self.shape_of = np.array(starts), np.repeat(np.arange(len(starts)), np.diff([*starts, len(times)]))
+        self.is_short = np.array([self.model.is_short(_timed_call(shape)) for shape in self.shapes])
+        self.is_in_a_model = np.array(["chained_us" in shape for shape in self.shapes])
+        self.timed, self.chained = np.log(times).T
+        # What is to be estimated: the time, moved by how the plan differs from the fast ones back to back.
+        gain = self.chained - self.timed
+        usual_gain = np.add.reduceat(gain * self.importance(self.timed), self.starts)[self.shape_of]
+        self.measured = self.timed + CHAINED_SHARE * (gain - usual_gain)
+
+    def excess(self, times):
+        return times - np.minimum.reduceat(times, self.starts)[self.shape_of]
+
+    def importance(self, times):
+        """Sums to 1 over each shape. A plan far from the fastest only needs to be known as slow."""
+        values = np.exp(-self.excess(times) / 0.25)
+        return values / np.add.reduceat(values, self.starts)[self.shape_of]
 
     def shipped_estimates(self):
         microseconds = np.empty_like(self.measured)
@@ -114,7 +158,7 @@ class Sweeps:
         self.model.apply_formula(weights.ctypes, microseconds.ctypes, traits.ctypes)
         return np.log(microseconds), traits
 
-    def regrets(self, estimates):
+    def regrets(self, estimates, times):
         """For each shape, how much longer the plan with the least estimate took than the fastest."""
         picks = self.starts + [part.argmin() for part in np.split(estimates, self.starts[1:])]
-        return np.expm1(self.excess[picks])
+        return np.expm1(self.excess(times)[picks])

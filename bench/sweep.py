@@ -4,15 +4,19 @@ import argparse
 import dataclasses
 import gzip
 import json
+import math
 import os
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import torch
 from conv_problems import PASSES, ConvProblem, ConvShape
 from gemm_problems import GemmProblem, GemmShape
 from problems import Problem, Shape
-from timing import race
+from stored_sweeps import keeps_k_whole
+from timing import Sprints, race
 
 # N x K of the linear layers of DeepSeek-V3 and V4, Kimi K2, GLM, Qwen3 and MiniMax, some split over 4 or 8 GPUs.
 LINEAR = [
@@ -136,9 +140,55 @@ def conv_shapes(seed):
             yield from (ConvShape(which, batch, size, inputs, outputs, taps, stride) for which in PASSES)
 
 
-def measure(shape, most_plans, burst_us, compilers):
-    problem = {Shape: Problem, GemmShape: GemmProblem, ConvShape: ConvProblem}[type(shape)](shape)
-    plans = [plan for plan in problem.plans() if not plan.name.startswith("general")][:most_plans]
+def draw_size(draw, least, greatest, unit):
+    """Evenly spread in its logarithm. Most have three significant bits, as in models, and the others six."""
+    size = least * (greatest / least) ** draw.random()
+    step = max(unit, 2 ** (int(math.log2(size)) - draw.choice([2, 2, 5])))
+    return step * max(1, round(size / step))
+
+
+def short_shapes(seed, is_fp8):
+    """Those that wm_is_short_call takes, in no order."""
+    draw = random.Random(seed)
+    while True:
+        m = draw.choice([draw_size(draw, 1, 128, 1), draw_size(draw, 16, 512, 8), draw_size(draw, 64, 2048, 16)])
+        n, k = draw_size(draw, 256, 40960, 64), draw_size(draw, 256, 24576, 128)
+        if is_fp8:
+            shape = Shape("dense", m, n, k, bf16=m <= 16 and draw.random() < 0.6)
+        elif draw.random() < 0.3:
+            m, k = draw_size(draw, 1, 8192, 1), draw_size(draw, 4096, 32768, 1024)
+            splits = draw.choice([1, 16, *[max(1, min(132 // -(-m // 64), k // 256))] * 2])
+            shape = GemmShape("prenorm", m, draw.choice([*[24] * 8, 8, 64]), k, splits)
+        elif draw.random() < 0.15:  # routers, and tiles that do not fill the card
+            shape = GemmShape("gemm", m, draw_size(draw, 32, 512, 32), draw_size(draw, 2048, 65536, 128))
+        else:
+            shape = GemmShape("gemm", m, n, k)
+        if 2e5 < shape.least_bytes < 2e8 and shape.flop < (8e10 if is_fp8 else 4e10):
+            yield shape
+
+
+def short_list(plans, most_plans, draw):
+    """The names of likely plans, by blurred estimates. A third are kept for what a batch-invariant call may run."""
+    plans = sorted(plans, key=lambda plan: plan.estimated_us * draw.lognormvariate(0, 0.1))
+    names = [re.sub(r",(stages|staging|box|band|tail|prefetch|evict|ahead|pace)=\d+", "", plan.name) for plan in plans]
+    unsplit = [name for name in names if keeps_k_whole(name)][: most_plans // 3]
+    return list(dict.fromkeys(unsplit + names))[:most_plans]
+
+
+def problem_of(shape):
+    return {Shape: Problem, GemmShape: GemmProblem, ConvShape: ConvProblem}[type(shape)](shape)
+
+
+def measure_short(problem, names, expected_us, sprints):
+    names = random.Random(len(names)).sample(names, len(names))
+    count = max(4, min(12, round(160 / expected_us)))
+    rest_us = count * problem.shape.flop / 1e9 * (problem.shape.m > 128)  # so that the clock stays as in a model
+    calls = {name: problem.warpmill(plan=name) for name in names}
+    us, chained_us = sprints.race(calls, problem.copies, count, rest_us)
+    return {"us": us, "chained_us": chained_us}
+
+
+def measure(problem, plans, burst_us, compilers):
     list(compilers.map(problem.compile, [plan.name for plan in plans]))
     calls = {plan.name: problem.warpmill(plan=plan.name) for plan in plans}
     expected_us = plans[0].estimated_us
@@ -150,8 +200,12 @@ def measure(shape, most_plans, burst_us, compilers):
         rest_s=max(expected_us, burst_us) * 1e-6,
         expected_us=expected_us,
     )
-    call = {"buffer_rows": problem.d.shape[-2], "expected_m": getattr(shape, "expected_m", 0) or 0}
-    return {**dataclasses.asdict(shape), **call, "us": times}
+    return {"us": times}
+
+
+def record_of(problem, times):
+    call = {"buffer_rows": problem.d.shape[-2], "expected_m": getattr(problem.shape, "expected_m", 0) or 0}
+    return json.dumps({"card": torch.cuda.get_device_name(), **dataclasses.asdict(problem.shape), **call, **times})
 
 
 def main():
@@ -164,18 +218,24 @@ def main():
     parser.add_argument("--grouped", action="store_true", help="leave out the dense shapes")
     parser.add_argument("--gemm", action="store_true", help="the other operations, in place of the FP8 GEMM")
     parser.add_argument("--conv", action="store_true", help="convolutions, in place of the FP8 GEMM")
+    parser.add_argument("--short", type=int, metavar="SHAPES", help="so many short dense calls, as in a model")
     options = parser.parse_args()
     draw = conv_shapes if options.conv else gemm_shapes if options.gemm else shapes
-    card = torch.cuda.get_device_name()
+    drawn = islice(short_shapes(options.seed, not options.gemm), options.short) if options.short else draw(options.seed)
+    sprints, blur = Sprints(), random.Random(options.seed)
     with gzip.open(options.out, "wt") as out, ThreadPoolExecutor(os.cpu_count()) as compilers:
-        for shape in list(draw(options.seed))[:: options.every]:
+        for shape in list(drawn)[:: options.every]:
             if options.grouped and shape.groups == 1:
                 continue
-            print(
-                json.dumps({"card": card, **measure(shape, options.plans, options.burst_us, compilers)}),
-                file=out,
-                flush=True,
-            )
+            problem = problem_of(shape)
+            plans = [plan for plan in problem.plans() if not plan.name.startswith("general")]
+            if options.short:
+                names = short_list(plans, options.plans, blur)
+                list(compilers.map(problem.compile, names))
+                times = measure_short(problem, names, plans[0].estimated_us, sprints)
+            else:
+                times = measure(problem, plans[: options.plans], options.burst_us, compilers)
+            print(record_of(problem, times), file=out, flush=True)
 
 
 if __name__ == "__main__":

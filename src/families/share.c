@@ -44,8 +44,7 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
     return plan->shared_bytes > device->shared_bytes ? "it does not fit in shared memory" : NULL;
 }
 
-/* In nanoseconds. Fitted to 19 shapes on an H200, within 8%, behind an ordinary kernel. Other families' estimates are
- * for calls back to back, and the last line is the difference that they showed. */
+/* In nanoseconds. Fitted to 19 shapes on an H200, within 8%, behind an ordinary kernel. */
 static void cost(const wm_problem *p, const wm_device *device, wm_plan *plan) {
     const wm_share_spec spec = *(const wm_share_spec *)plan->spec.values;
     const i32 by_memory = (device->shared_bytes + BLOCK_OVERHEAD_BYTES) / (plan->shared_bytes + BLOCK_OVERHEAD_BYTES),
@@ -58,7 +57,7 @@ static void cost(const wm_problem *p, const wm_device *device, wm_plan *plan) {
     const double ns = pow(pow(waves_ns, 8) + pow(10.1 * each * strips * strip_kb, 8) + pow(memory_ns, 8), 0.125);
     const double us = (1800 + 105 * each * wm_share_pieces(spec) + ns) / 1e3;
     plan->reason = memory_ns > waves_ns ? "bound by memory" : "bound by the SMs";
-    plan->estimated_us = us - 1.4;
+    plan->estimated_us = us;
 }
 
 static wm_status bind(const wm_step *step, const wm_plan *plan, i32 launch, void *argument) {

@@ -168,8 +168,7 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
 
 static double soft_max(double a, double b) { return pow(pow(a, 4) + pow(b, 4), 0.25); }
 
-/* In nanoseconds. Fitted to 53 shapes on an H200, within 5%, behind an ordinary kernel. Other families' estimates are
- * for calls back to back, and the last line is the difference that they showed. */
+/* In nanoseconds. Fitted to 53 shapes on an H200, within 5%, behind an ordinary kernel. */
 static void cost(const wm_problem *p, const wm_device *device, wm_plan *plan) {
     const slim_config *c = (const slim_config *)&plan->config;
     const wm_slim_spec spec = *(const wm_slim_spec *)plan->spec.values;
@@ -187,7 +186,7 @@ static void cost(const wm_problem *p, const wm_device *device, wm_plan *plan) {
     const double end_ns = 0.025 * each * rows * c->tile_n + (c->split > 1 ? 563 + 12.2 * each * width : 0);
     const double us = (start_ns + soft_max(sm_ns, memory_ns) + end_ns) / 1e3;
     plan->reason = memory_ns > sm_ns ? "bound by memory" : "bound by the SMs";
-    plan->estimated_us = 1.085 * us - 2.3;
+    plan->estimated_us = us;
 }
 
 /* TMA would round FP32, so it moves the halves. It is slower than threads are for a single row. */

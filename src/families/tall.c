@@ -9,7 +9,7 @@ static void candidates(const wm_problem *problem, const wm_device *device, wm_vi
         {64, 32, false},   {64, 48, false},  {64, 64, true},    {64, 96, false},   {64, 112, false},
         {64, 128, true},   {128, 48, false}, {128, 64, true},   {128, 80, false},  {128, 96, false},
         {128, 112, false}, {128, 128, true}, {128, 144, false}, {128, 160, false}, {128, 192, true},
-        {128, 256, true},  {192, 128, true}, {256, 112, false}, {256, 128, true},
+        {128, 256, true},  {192, 96, false}, {192, 128, true},  {256, 112, false}, {256, 128, true},
     };
     /* A tile that is much too high has a lower twin. */
     for (size_t i = 0; i < WM_COUNT(TILES); i++)

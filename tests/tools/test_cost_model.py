@@ -2,18 +2,52 @@
 
 import sys
 
+import numpy as np
 import pytest
 from programs import ROOT
 
 sys.path.insert(0, str(ROOT / "bench"))
 
 
-@pytest.mark.parametrize(("operations", "timings"), [("fp8", 30_000), ("gemm", 30_000), ("conv", 10_000)])
-def test_choices_stay_near_the_fastest_measured_plan(operations, timings):
+def replay(operations):
     from stored_sweeps import Sweeps
 
     sweeps = Sweeps(operations)
-    regrets = sweeps.regrets(sweeps.shipped_estimates())
-    assert len(sweeps.names) == sum(len(shape["us"]) for shape in sweeps.shapes) > timings
+    assert len(sweeps.names) == sum(len(shape["us"]) for shape in sweeps.shapes)
+    return sweeps, sweeps.shipped_estimates()
+
+
+@pytest.mark.parametrize(("operations", "shapes"), [("fp8", 600), ("gemm", 700), ("conv", 200)])
+def test_choices_stay_near_the_fastest_measured_plan(operations, shapes):
+    sweeps, estimates = replay(operations)
+    regrets = sweeps.regrets(estimates, sweeps.timed)[~sweeps.is_short]
+    assert len(regrets) > shapes
     assert regrets.mean() < 0.015
     assert regrets.max() < 0.2
+
+
+@pytest.mark.parametrize(("operations", "shapes"), [("short_fp8", 1500), ("short_gemm", 800), ("unseen", 150)])
+def test_short_calls_stay_near_it_in_a_model(operations, shapes):
+    sweeps, estimates = replay(operations)
+    counted = sweeps.is_short & sweeps.is_in_a_model
+    regrets = sweeps.regrets(estimates, sweeps.timed)[counted]
+    assert len(regrets) > shapes
+    assert regrets.mean() < 0.015
+    assert regrets.max() < 0.25
+    # A family with a formula of its own can only be weighed against these if they are true times.
+    assert np.median(abs(estimates - sweeps.timed)[counted[sweeps.shape_of]]) < 0.04
+
+
+@pytest.mark.parametrize("operations", ["short_fp8", "short_gemm", "unseen"])
+def test_short_calls_lose_little_back_to_back(operations):
+    sweeps, estimates = replay(operations)
+    regrets = sweeps.regrets(estimates, sweeps.chained)
+    for card in {shape["card"] for shape in sweeps.shapes}:
+        assert regrets[sweeps.is_short & [shape["card"] == card for shape in sweeps.shapes]].mean() < 0.03
+
+
+def test_the_unseen_layers_are_in_no_fit_of_short_calls():
+    from stored_sweeps import Sweeps, layer_of
+
+    fitted = {layer_of(shape) for name in ("short_fp8", "short_gemm") for shape in Sweeps(name).shapes}
+    assert not fitted & {layer_of(shape) for shape in Sweeps("unseen").shapes}

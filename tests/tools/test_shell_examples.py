@@ -29,7 +29,7 @@ RESULTS = {
     "docs/emit.md": ["my_gemm/my_gemm.py"],
     "docs/numerics.md": ["layer.safetensors"],
     "docs/performance.md": ["results.json", "docs/performance.png"],
-    "docs/planning.md": [f"src/plan/cost/fitted/{name}_correction.inc" for name in ("scaled", "broad", "thin", "conv")],
+    "docs/planning.md": [str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("src/plan/cost/fitted/*.inc"))],
 }
 SERVER = """
 import os, pathlib, warpmill

@@ -16,10 +16,19 @@ static const network NETWORKS[] = {
 #include "plan/cost/fitted/broad_correction.inc"
     },
     {
+#include "plan/cost/fitted/conv_correction.inc"
+    },
+    {
+#include "plan/cost/fitted/short_scaled_correction.inc"
+    },
+    {
+#include "plan/cost/fitted/short_broad_correction.inc"
+    },
+    {
 #include "plan/cost/fitted/thin_correction.inc"
     },
     {
-#include "plan/cost/fitted/conv_correction.inc"
+#include "plan/cost/fitted/short_thin_correction.inc"
     },
 };
 

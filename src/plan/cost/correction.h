@@ -5,7 +5,15 @@
 #include <stddef.h>
 
 enum { CORRECTION_INPUTS = 36, CORRECTION_UNITS = 96 };
-typedef enum { SCALED_NETWORK, BROAD_NETWORK, THIN_NETWORK, CONV_NETWORK } wm_network;
+typedef enum {
+    SCALED_NETWORK,
+    BROAD_NETWORK,
+    CONV_NETWORK,
+    SHORT_SCALED_NETWORK,
+    SHORT_BROAD_NETWORK,
+    THIN_NETWORK,
+    SHORT_THIN_NETWORK
+} wm_network;
 
 /* What a formula gives. */
 typedef struct {

@@ -4,21 +4,12 @@
 
 #include "base/error.h"
 #include "plan/cost/overlap.h"
+#include "plan/cost/short_call.h"
 
-static const wm_cost_weights SCALED = {
-#define WEIGHT(name, scaled, broad, conv, meaning) .name = (scaled),
-#include "plan/cost/fitted/sm90_weights.h"
-#undef WEIGHT
-};
-
-static const wm_cost_weights BROAD = {
-#define WEIGHT(name, scaled, broad, conv, meaning) .name = (broad),
-#include "plan/cost/fitted/sm90_weights.h"
-#undef WEIGHT
-};
-
-static const wm_cost_weights CONV = {
-#define WEIGHT(name, scaled, broad, conv, meaning) .name = (conv),
+static const wm_cost_weights WEIGHTS[] = {
+#define WEIGHT(name, scaled, broad, conv, short_scaled, short_broad, meaning)                                          \
+    [SCALED_NETWORK].name = (scaled), [BROAD_NETWORK].name = (broad), [CONV_NETWORK].name = (conv),                    \
+    [SHORT_SCALED_NETWORK].name = (short_scaled), [SHORT_BROAD_NETWORK].name = (short_broad),
 #include "plan/cost/fitted/sm90_weights.h"
 #undef WEIGHT
 };
@@ -318,22 +309,19 @@ wm_estimate wm_sm90_formula(const wm_problem *problem, const wm_device *device, 
 
 void wm_sm90_estimate(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
     const bool is_broad = wm_is_broad(wm_pipeline_spec_of(plan));
-    const wm_estimate estimate = wm_sm90_formula(problem, device,
-                                                 wm_pass_of(problem) ? &CONV
-                                                 : is_broad          ? &BROAD
-                                                                     : &SCALED,
-                                                 plan);
-    plan->estimated_us = estimate.microseconds * wm_correction(wm_pass_of(problem) ? CONV_NETWORK
-                                                               : is_broad          ? BROAD_NETWORK
-                                                                                   : SCALED_NETWORK,
-                                                               estimate.traits);
+    const wm_network which = wm_pass_of(problem) ? CONV_NETWORK
+                             : wm_is_short_call(problem, device)
+                                 ? (is_broad ? SHORT_BROAD_NETWORK : SHORT_SCALED_NETWORK)
+                             : is_broad ? BROAD_NETWORK
+                                        : SCALED_NETWORK;
+    const wm_estimate estimate = wm_sm90_formula(problem, device, &WEIGHTS[which], plan);
+    plan->estimated_us = estimate.microseconds * wm_correction(which, estimate.traits);
     /* Many groups with hundreds of rows each may as well be a buffer sized for the worst case: suit both. */
     if (!is_broad && problem->may_be_padding && problem->groups >= 16 && problem->group_rows >= 512) {
         wm_problem sparse = *problem;
         sparse.group_rows /= 8;
-        const wm_estimate if_sparse = wm_sm90_formula(&sparse, device, &SCALED, plan);
-        plan->estimated_us =
-            sqrt(plan->estimated_us * if_sparse.microseconds * wm_correction(SCALED_NETWORK, if_sparse.traits));
+        const wm_estimate if_sparse = wm_sm90_formula(&sparse, device, &WEIGHTS[which], plan);
+        plan->estimated_us = sqrt(plan->estimated_us * if_sparse.microseconds * wm_correction(which, if_sparse.traits));
     }
     plan->reason = estimate.is_memory_bound ? "bound by memory" : "bound by the SMs";
 }

@@ -17,7 +17,7 @@ static inline wm_pipeline_spec *wm_pipeline_spec_of(const wm_plan *plan) {
 static inline bool wm_is_broad(const wm_pipeline_spec *spec) { return spec->tiles_have_depth && !spec->uses_tmem; }
 
 typedef struct {
-#define WEIGHT(name, scaled, broad, conv, meaning) double name;
+#define WEIGHT(name, ...) double name;
 #include "plan/cost/fitted/sm90_weights.h"
 #undef WEIGHT
 } wm_cost_weights;

@@ -3,9 +3,10 @@
 
 #include "base/error.h"
 #include "plan/cost/overlap.h"
+#include "plan/cost/short_call.h"
 
-static const wm_thin_weights FITTED = {
-#define WEIGHT(name, value, meaning) .name = (value),
+static const wm_thin_weights WEIGHTS[] = {
+#define WEIGHT(name, usual, if_short, meaning) [false].name = (usual), [true].name = (if_short),
 #include "plan/cost/fitted/thin_weights.h"
 #undef WEIGHT
 };
@@ -112,7 +113,9 @@ wm_estimate wm_thin_formula(const wm_problem *p, const wm_device *device, const 
 }
 
 void wm_thin_estimate(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
-    const wm_estimate estimate = wm_thin_formula(problem, device, &FITTED, plan);
-    plan->estimated_us = estimate.microseconds * wm_correction(THIN_NETWORK, estimate.traits);
+    const bool is_short = wm_is_short_call(problem, device);
+    const wm_estimate estimate = wm_thin_formula(problem, device, &WEIGHTS[is_short], plan);
+    plan->estimated_us =
+        estimate.microseconds * wm_correction(is_short ? SHORT_THIN_NETWORK : THIN_NETWORK, estimate.traits);
     plan->reason = estimate.is_memory_bound ? "bound by memory" : "bound by the SMs";
 }

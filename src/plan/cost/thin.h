@@ -5,7 +5,7 @@
 #include "shared/thin_frame.h"
 
 typedef struct {
-#define WEIGHT(name, value, meaning) double name;
+#define WEIGHT(name, ...) double name;
 #include "plan/cost/fitted/thin_weights.h"
 #undef WEIGHT
 } wm_thin_weights;
