@@ -56,9 +56,17 @@ static double layer_factor(const wm_problem *p, const wm_device *device, const w
     return gains ? 0.93 : 1.07;
 }
 
+/* In layers of 8 experts on an H200, a tile that gates did better than its estimate once groups had more than 32 rows,
+ * though barely if it paired downwards. */
+static double gating_factor(const wm_problem *p, const wm_plan *plan) {
+    if (!plan->does_next_step || p->finds_rows || p->group_rows <= 32)
+        return 1;
+    return plan->config.pair == PAIR_DOWN ? 0.99 : 0.94;
+}
+
 void wm_cost_scaled(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
     wm_sm90_estimate(problem, device, plan);
     if (wm_pipeline_spec_of(plan)->strip_parts > 1)
         plan->estimated_us = fmax(plan->estimated_us, promotion_us(problem, device, plan));
-    plan->estimated_us *= layer_factor(problem, device, plan);
+    plan->estimated_us *= layer_factor(problem, device, plan) * gating_factor(problem, plan);
 }
