@@ -8,6 +8,7 @@
     ROW(slim)                                                                                                          \
     ROW(broad)                                                                                                         \
     ROW(routed)                                                                                                        \
+    ROW(combining)                                                                                                     \
     ROW(tmem)                                                                                                          \
     ROW(share)                                                                                                         \
     ROW(shrink)                                                                                                        \
@@ -24,6 +25,7 @@
     ROW(dispatch)                                                                                                      \
     ROW(gate)                                                                                                          \
     ROW(combine)                                                                                                       \
+    ROW(list_jobs)                                                                                                     \
     ROW(mqa)
 
 #define WM_DECLARE_FAMILY(name) extern const wm_family wm_##name##_family;

@@ -3,6 +3,7 @@
 #include "base/device.h"
 #include "plan/config.h"
 #include "plan/problem.h"
+#include "shared/combining.h"
 #include "shared/routed.h"
 
 /* One kernel: a family, and the values of its WM_SPEC. */
@@ -49,7 +50,8 @@ typedef struct {
         wm_gemm_params gemm;
         char own[sizeof(wm_gemm_params)];
     } params;
-    wm_routing routing; /* set only if the problem is routed */
+    wm_routing routing;     /* set only if the problem is routed */
+    wm_combining combining; /* or only for ROWS_BY_RANGES */
 } wm_step;
 
 /* What it takes to compile and load a kernel. */
@@ -85,7 +87,7 @@ struct wm_family {
     bool has_tile;              /* in its plans' names, and at the start of its spec */
     bool is_last_resort;        /* It adds in an order of its own, so it runs only where no other family can. */
     bool needs_opting_in;       /* Unless the device's opts_in_to_tmem is set, it runs only where a call names it. */
-    i32 finds_rows;             /* ROWS_BY_INDEX or ROWS_BY_ROUTING, if it can */
+    i32 finds_rows;             /* ROWS_BY_INDEX, ..., if it can */
     const wm_setting *settings; /* in the order of its plans' names, up to one with no name */
     /* NULL if the family can run the problem, or else why not. */
     const char *(*declines)(const wm_problem *problem, const wm_device *device);

@@ -6,8 +6,9 @@
 
 const char *wm_declines(const wm_family *family, const wm_problem *problem, const wm_device *device) {
     if (problem->finds_rows && problem->finds_rows != family->finds_rows)
-        return problem->finds_rows == ROWS_BY_INDEX ? "it cannot gather the rows of a"
-                                                    : "if one of a layer's GEMMs is routed, both must be";
+        return problem->finds_rows == ROWS_BY_INDEX    ? "it cannot gather the rows of a"
+               : problem->finds_rows == ROWS_BY_RANGES ? "it cannot combine"
+                                                       : "if one of a layer's GEMMs is routed, both must be";
     const char *reason = family->declines(problem, device);
     const bool reads_both = wm_is_among(problem->a, family->formats) && wm_is_among(problem->b, family->formats);
     return reason || reads_both ? reason : "it does not read these number formats";

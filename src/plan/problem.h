@@ -18,8 +18,9 @@ typedef struct {
     i32 fits_im2col; /* 1 if TMA can do that */
 } wm_gathering;
 
-/* Where the rows of a are: in the order of d's; where wm_gemm_params.a_rows says; or where a layer's routing does. */
-enum { ROWS_IN_ORDER, ROWS_BY_INDEX, ROWS_BY_ROUTING };
+/* Where the rows of a are: in the order of d's; where wm_gemm_params.a_rows says; where a layer's routing does; or
+ * in the ranges of shared/combining.h, and then d has each token's sum. */
+enum { ROWS_IN_ORDER, ROWS_BY_INDEX, ROWS_BY_ROUTING, ROWS_BY_RANGES };
 
 /* For ROWS_BY_ROUTING. The problem's m is then the slots, and its n counts both the gates and the ups. */
 typedef struct {

@@ -22,7 +22,7 @@ import prenorm_oracle
 import pytest
 import torch
 from oracle import BF16, Case, Problem
-from programs import BUILD, EMULATION, ROOT, run
+from programs import BUILD, EMULATION, ROOT, cli, run
 
 import warpmill
 
@@ -172,6 +172,18 @@ def test_the_gemms_of_a_moe_layer():
     jobs = [(layer, "tall:128x256;"), (layer, "tall:128x256,pair=2;"), (masked, "tall:128x256,pair=1;")]
     for problem, plan in [*jobs, (plain, "broad:128x256;"), (plain, "broad:192x128;"), (plain, "routed:16x64;")]:
         assert not faults(problem.call(warpmill.precompile, warpmill.moe, plan=plan, arch="sm_90a").log), plan
+
+
+@pytest.mark.parametrize("b_type", ["e4m3", "bf16"])
+def test_both_tiles_of_the_combining_gemm(b_type, tmp_path):
+    """Its helper warps have only 32 registers. The reports lie in the cache, beside the cubins."""
+    for tokens, width in (384, 256), (1024, 128):
+        shape = f"moe --m {tokens} --n 256 --k 4096 --groups 128 --top-k 8 --b-type {b_type} --arch sm_90a"
+        assert f"combining:176x{width}" in re.search(r"combining:\S+", cli(f"plan {shape}"))[0]
+        cli(f"compile {shape}", WARPMILL_CACHE_DIR=tmp_path)
+    reports = [faults(path.read_bytes().decode("latin-1")) for path in tmp_path.glob("*.wmkernel")]
+    assert len(reports) >= 5
+    assert not any(reports)
 
 
 def test_routed_gemms_with_the_most_scales_and_the_most_keys():

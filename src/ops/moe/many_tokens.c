@@ -1,6 +1,6 @@
 /* Any layer: dispatch, the first GEMM, the gate, the second GEMM and the combine, with what they hand on in scratch. */
 #include "families/table.h"
-#include "ops/moe/steps.h"
+#include "ops/moe/combining.h"
 #include "shared/sm90_frame.h"
 
 typedef struct {
@@ -194,16 +194,21 @@ static wm_status add_gemms(const lowering *l, const operand *input) {
     const wm_layer *c = l->layer;
     const i32 first_cols = first_cols_of(c), half = wm_round_up(wm_ceil_div(c->hidden, 2), 256);
     const i64 col_bytes = (i64)l->matrices * c->rows * wm_type_bytes(l->steps->sum_type);
-    const i64 first_bytes = col_bytes * wm_round_up(first_cols, RUN_ITEMS),
-              second_bytes = c->is_masked ? 0 : col_bytes * wm_round_up(c->hidden, RUN_ITEMS);
+    const i64 first_bytes = col_bytes * wm_round_up(first_cols, RUN_ITEMS), sheets_bytes = wm_room_to_combine(l->steps),
+              second_bytes =
+                  c->is_masked || sheets_bytes ? sheets_bytes : col_bytes * wm_round_up(c->hidden, RUN_ITEMS);
     const bool must_gate = first_bytes > ample_bytes && can_gate(l);
     const i64 kept_bytes = must_gate || first_bytes < ample_bytes ? ample_bytes : first_bytes;
-    const bool takes_turns = second_bytes > kept_bytes && half < c->hidden && l->dispatch.copies != COPIES_TO_SLOTS;
+    const bool takes_turns =
+        !sheets_bytes && second_bytes > kept_bytes && half < c->hidden && l->dispatch.copies != COPIES_TO_SLOTS;
     void *results = wm_take_scratch(l->call, takes_turns ? larger(kept_bytes, col_bytes * half)
                                                          : larger(must_gate ? kept_bytes : first_bytes, second_bytes));
     const operand hidden =
         copy_to_scratch(l, rows_at(l, results, first_cols), c->rows, c->inner, c->w2_format, c->static_h_scale);
     WM_TRY(add_first_gemm(l, input, &hidden.copy, must_gate));
+    if (sheets_bytes)
+        return wm_add_combining_gemm(l->steps, &l->dispatch, &hidden.copy, hidden.format, results);
+    wm_keep_room_for_lists(l->steps);
     WM_TRY(add_second_gemm(l, &hidden, results, 0, takes_turns ? half : c->hidden));
     return takes_turns ? add_second_gemm(l, &hidden, results, half, c->hidden - half) : WM_OK;
 }
