@@ -185,7 +185,7 @@ WM_INLINE void multiply_from_ring(const block *b, warp_sums sums) {
     WM_ROLLED
     for (i32 strip = 0; strip * SHARE_DEPTH < b->depth; strip++) {
         shared_fence_for_async(); /* The loads of the last stage come before TMA fills it again. */
-        __syncthreads(); /* Every warp has read the stage that is filled next. */
+        __syncthreads();          /* Every warp has read the stage that is filled next. */
         start_loading(b, strip + STAGES - 1);
         barrier_wait(full_barrier(b, strip), (u32)strip / wm_max(1, STAGES) % 2);
         if (has_part_of(b, strip)) {

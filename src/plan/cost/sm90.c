@@ -307,6 +307,14 @@ wm_estimate wm_sm90_formula(const wm_problem *problem, const wm_device *device, 
     return estimate;
 }
 
+/* Threads fetch a gathered row again for each column of tiles, which only the widest tiles hide. The time for a strip
+ * of a row is fitted to 47 layers on an H200, where it takes the mean regret from 1.9% to 0.6%. */
+static double gathering_us(const wm_problem *p, const wm_device *device, const wm_plan *plan) {
+    const double strips = wm_ceil_div(p->k, wm_strip_depth_of(*wm_pipeline_spec_of(plan)));
+    const i32 more_cols = wm_ceil_div(p->n, plan->config.tile_n) - wm_ceil_div(p->n, 256);
+    return 5.5e-3 * strips * p->groups * p->group_rows * more_cols / device->sms;
+}
+
 void wm_sm90_estimate(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
     const bool is_broad = wm_is_broad(wm_pipeline_spec_of(plan));
     const wm_network which = wm_pass_of(problem) ? CONV_NETWORK
@@ -323,5 +331,7 @@ void wm_sm90_estimate(const wm_problem *problem, const wm_device *device, wm_pla
         const wm_estimate if_sparse = wm_sm90_formula(&sparse, device, &WEIGHTS[which], plan);
         plan->estimated_us = sqrt(plan->estimated_us * if_sparse.microseconds * wm_correction(which, if_sparse.traits));
     }
+    if (problem->finds_rows)
+        plan->estimated_us += gathering_us(problem, device, plan);
     plan->reason = estimate.is_memory_bound ? "bound by memory" : "bound by the SMs";
 }
