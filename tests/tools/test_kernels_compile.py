@@ -175,11 +175,11 @@ def test_the_gemms_of_a_moe_layer():
 
 
 @pytest.mark.parametrize("b_type", ["e4m3", "bf16"])
-def test_both_tiles_of_the_combining_gemm(b_type, tmp_path):
-    """Its helper warps have only 32 registers. The reports lie in the cache, beside the cubins."""
-    for tokens, width in (384, 256), (1024, 128):
+def test_the_second_gemms_that_combine(b_type, tmp_path):
+    """They have the fewest registers to spare. The reports lie in the cache, beside the cubins."""
+    for tokens, tile in (1, "routed:1x16"), (384, "combining:176x256"), (1024, "combining:176x128"):
         shape = f"moe --m {tokens} --n 256 --k 4096 --groups 128 --top-k 8 --b-type {b_type} --arch sm_90a"
-        assert f"combining:176x{width}" in re.search(r"combining:\S+", cli(f"plan {shape}"))[0]
+        assert tile in re.findall(r"^plan +(.*)", cli(f"plan {shape}"), re.MULTILINE)[-1]
         cli(f"compile {shape}", WARPMILL_CACHE_DIR=tmp_path)
     reports = [faults(path.read_bytes().decode("latin-1")) for path in tmp_path.glob("*.wmkernel")]
     assert len(reports) >= 5
