@@ -131,6 +131,7 @@ WM_INLINE void read_slots(share *s, ring r) {
     WM_UNROLL
     for (i32 i = 0; i < 2; i++)
         s->slots[i] = word_of_row(s, stage_at(r) + SLOTS_AT, i);
+    shared_fence_for_async(); /* They are used only after the stage is released. */
 }
 
 WM_INLINE uint4 narrow_unit(const float *v) {
