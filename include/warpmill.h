@@ -295,10 +295,46 @@ WM_API wm_status wm_gemm(const wm_gemm_args *args, const wm_options *options, vo
  * the arguments as wm_gemm_plans does, and compiles nothing. */
 WM_API wm_status wm_gemm_workspace(const wm_gemm_args *args, const wm_options *options, int64_t *bytes);
 
+/* ---- 4-bit weights ---- */
+
+/* E2M1 is a sign, in bit 3, and an index into 0, 0.5, 1, 1.5, 2, 3, 4 and 6. */
+enum {
+    WM_MXFP4 = 1, /* E2M1 * scale, with a WM_UINT8 scale for each 32 of K */
+    WM_NVFP4 = 2, /* E2M1 * scale * global_scale, with a WM_E4M3 scale for each 16 */
+    WM_INT4 = 3,  /* (code - zero) * scale, with BF16, FP16 or FP32 scales; rounded to the type of the activations */
+};
+
+enum { WM_UNPACK = 1 << 0 };
+
+/* Copies weights [(G,) N, K] as a checkpoint has them into `packed`, which wm_linear and wm_moe take. Nothing is lost:
+ * with WM_UNPACK it reads `packed`, and writes the four others as they were. N and K are below 2^24.
+ *
+ * Packed weights may be copied to any device, and one matrix is a row of `packed`. They are for this version of the
+ * library alone, so store the checkpoint's. */
+typedef struct {
+    uint32_t struct_size;
+    uint32_t flags;
+    wm_tensor codes;        /* [(G,) N, K / 2], WM_UINT8, with the earlier code in the low four bits */
+    wm_tensor scales;       /* [(G,) N, ceil(K / group)] */
+    wm_tensor zeros;        /* optional, for WM_INT4: WM_UINT8 in the shape of scales. Without it, each is 8. */
+    wm_tensor global_scale; /* optional, for WM_NVFP4: [(G,) N], WM_FP32. Without it, each is 1. */
+    wm_tensor packed;       /* [(G,) bytes], WM_UINT8, with stride 1 and each matrix on 16 bytes */
+    int64_t format;         /* WM_MXFP4, ... */
+    /* For WM_INT4, a multiple of 32, or K. Zero takes it from the scales' shape, where that leaves no doubt. */
+    int64_t group;
+    int64_t packing; /* as wm_pack_layout gives it */
+} wm_pack_args;
+
+/* The bytes of one packed matrix, and the number that says how it is packed. Pass that on wherever `packed` goes. It
+ * reads no data, and neither `packed` nor `packing`. */
+WM_API wm_status wm_pack_layout(const wm_pack_args *args, int64_t *bytes, int64_t *packing);
+
+WM_API wm_status wm_pack(const wm_pack_args *args, const wm_options *options, void *stream);
+
 /* ---- A linear layer ---- */
 
-/* d = a @ transpose(b) + bias, for weights in any format. With FP8 it is wm_fp8_gemm. Otherwise it is wm_gemm, and a
- * and b are both BF16, FP16 or FP32. */
+/* d = a @ transpose(b) + bias, for weights in any format. With FP8 it is wm_fp8_gemm. With packed weights, a is BF16 or
+ * FP16. Otherwise it is wm_gemm, and a and b are both BF16, FP16 or FP32. */
 typedef struct {
     uint32_t struct_size;
     uint32_t flags;         /* zero */
@@ -309,6 +345,7 @@ typedef struct {
     wm_tensor static_scale; /* optional, as in wm_fp8_gemm_args */
     void *workspace;        /* optional, as for those two calls */
     int64_t workspace_bytes;
+    int64_t b_packing; /* If it is not 0, b is from wm_pack, and has no b_scale. */
 } wm_linear_args;
 
 WM_API wm_status wm_linear(const wm_linear_args *args, const wm_options *options, void *stream);
@@ -404,7 +441,9 @@ enum {
  *
  * g, u and y are rounded to BF16, but stay in FP32 if x and the weights are FP16. With FP8 weights, x and h are
  * quantised as by wm_fp8_gemm. With others, both are rounded to the weights' type. Hopper has a more exact way for few
- * tokens, which rounds neither g nor u and quantises nothing. WM_BATCH_INVARIANT rules that way out.
+ * tokens, which rounds neither g nor u and quantises nothing. WM_BATCH_INVARIANT rules that way out. With packed
+ * weights, x is BF16 or FP16 and stands for their type in these rules, and a GPU may leave g and u unrounded at every
+ * size.
  *
  * An id of -1 or E is skipped, and so is an expert that expert_map sends to -1; a token with no expert gets zeros. Any
  * other id or place that is out of range makes its token NaN.
@@ -439,6 +478,8 @@ typedef struct {
     wm_tensor logits, ranking_bias;
     int64_t top_k, groups, top_groups;
     uint64_t route_flags;
+    /* Where these are not 0, the weights are from wm_pack, and have no scales. Either all are packed or none is. */
+    int64_t w1_packing, up_packing, w2_packing;
 } wm_moe_args;
 
 /* A plan in `options` is "FIRST;SECOND", for the two GEMMs. Either may be empty. */

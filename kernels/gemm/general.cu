@@ -32,7 +32,7 @@ WM_INLINE real value_of(const operands *in, bool of_a, wm_tile tile, i32 i, i32 
                                  wm_depth_spot(&p->conv, pass, &in->window, view, of_a, k));
     if (sizeof(real) == 8)
         return (real)wm_get_wide(view, tile.group, row, k);
-    return of_a ? wm_a_value(p, tile.group, row, k, in->a_scale[i]) : wm_get(view, tile.group, row, k);
+    return of_a ? wm_a_value(p, tile.group, row, k, in->a_scale[i]) : wm_b_value(p, tile.group, row, k);
 }
 
 WM_INLINE void load_operand(bool of_a, wm_tile tile, i32 first_k, operands *in) {

@@ -36,6 +36,16 @@ WM_INLINE i32 lane_index(void) { return (i32)(threadIdx.x % 32); }
 /* Tells the compiler that a value is the same in all lanes, so that it can live in a uniform register. */
 WM_INLINE i32 uniform(i32 value) { return __shfl_sync(~0U, value, 0); }
 
+/* The same value, which ptxas has to keep in a register: it would rather work it out again in a loop. All lanes call
+ * it. */
+WM_INLINE u32 kept(u32 value) { return __shfl_sync(~0U, value, lane_index()); }
+
+/* The same value, but nothing that follows from it is moved out of a loop. */
+WM_INLINE u32 opaque(u32 value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 /* True in one lane. Unlike a test of the lane index, it lets the compiler issue TMA without a loop over lanes. */
 WM_INLINE bool elect_one(void) {
     u32 elected;

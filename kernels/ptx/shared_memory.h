@@ -8,6 +8,16 @@ WM_INLINE u32 shared_load(u32 address) {
     return v;
 }
 
+/* One byte, or two. */
+WM_INLINE u32 shared_load_narrow(u32 address, i32 bytes) {
+    u32 v;
+    if (bytes == 1)
+        asm volatile("ld.shared.u8 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
+    else
+        asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(address) : "memory");
+    return v;
+}
+
 WM_INLINE uint2 shared_load_2(u32 address) {
     uint2 v;
     asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");

@@ -8,6 +8,8 @@
  *     WGMMA_INPUT_0 to _8      the names of the inputs that follow them
  *     WGMMA_A_TRANSPOSED       1 if its lines cross K; and the same for B
  *     WGMMA(a, b, add)         the text of one instruction, over 32 bytes of K
+ *     WGMMA_OF_WIDTH(width, d, a, b)   if a kernel has several widths: starts d += a * b, with a in four registers
+ * and b a wgmma_address, whose lines run along K
  *
  * A whole strip is one statement, because the time to compile grows with the operands of them all. */
 

@@ -1,5 +1,6 @@
 /* What a GEMM does to one element, for the code that takes any format: the general kernel and the CPU. */
 #pragma once
+#include "shared/packed.h"
 #include "shared/params.h"
 
 WM_INLINE bool wm_quantizes_a(const wm_gemm_params *p) { return p->scaling == SCALING_BLOCKS && !p->a_scale.type; }
@@ -24,6 +25,13 @@ WM_INLINE float wm_b_scale(const wm_gemm_params *p, i32 group, i32 col, i32 k) {
 WM_INLINE float wm_a_value(const wm_gemm_params *p, i32 group, i32 row, i32 k, float scale) {
     const float x = wm_get(&p->a, group, row, k);
     return wm_quantizes_a(p) ? wm_from_fp8(wm_to_fp8(x * (1.0F / scale), 0, TYPE_E4M3), TYPE_E4M3) : x;
+}
+
+WM_INLINE float wm_b_value(const wm_gemm_params *p, i32 group, i32 col, i32 k) {
+    const wm_packing packing = {p->b.type, p->packed_scale_type, p->packed_depth};
+    const wm_place at = {group, col, k, 1, 0};
+    return wm_is_packed(p->b.type) ? wm_packed_value(&p->b, &p->b_scale, packing, p->a.type, at)
+                                   : wm_get(&p->b, group, col, k);
 }
 
 /* Each keeps a NaN. kernels/parts/results.h has the FP32 forms. */

@@ -17,17 +17,22 @@ enum {
     TYPE_INT8,
     TYPE_TF32, /* not public: FP32 in memory, rounded as it is read */
     TYPE_UINT8,
+    /* The codes of packed weights, which no public tensor has. INT4's zero point is 8, and UINT4 has its own. */
+    TYPE_E2M1,
+    TYPE_INT4,
+    TYPE_UINT4,
 };
 enum { SCALE_BLOCK = 128, UE8M0_NAN = 255 };
 
 WM_CONSTEXPR i32 wm_type_bytes(i32 type) {
-    return type <= TYPE_E5M2 || type == TYPE_INT8 || type == TYPE_UINT8 ? 1
+    return type <= TYPE_E5M2 || type == TYPE_INT8 || type >= TYPE_UINT8 ? 1
            : type <= TYPE_FP16                                          ? 2
            : type <= TYPE_INT32 || type == TYPE_TF32                    ? 4
                                                                         : 8;
 }
 
 WM_CONSTEXPR bool wm_is_fp8(i32 type) { return type == TYPE_E4M3 || type == TYPE_E5M2; }
+WM_CONSTEXPR bool wm_is_packed(i32 type) { return type >= TYPE_E2M1; }
 
 /* Whether products of this type are added in FP64, which is exact for INT8. All others are added in FP32. */
 WM_CONSTEXPR bool wm_sums_in_fp64(i32 type) { return type == TYPE_FP64 || type == TYPE_INT8; }

@@ -41,9 +41,9 @@ typedef struct {
     wm_gate gate;
     i32 power_of_two;
     i32 gaps;
-    i32 scale_depth;    /* of K that one scale covers: 128, or a power of two from 32 below that */
-    i32 scales_columns; /* 1 if b_scale is [group, 1, N], and multiplies the finished sums */
-    i32 unused;
+    i32 scale_depth;                     /* of K that one scale covers: 128, or a power of two from 32 below that */
+    i32 scales_columns;                  /* 1 if b_scale is [group, 1, N], and multiplies the finished sums */
+    u16 packed_scale_type, packed_depth; /* the rest of b's wm_packing, if it has one */
     const float *static_a_scale, *static_d_scale; /* optional, for a kernel that quantises a, or a gated one */
     const i32 *a_rows; /* for a kernel that gathers: the row of a that each row of d comes from */
 } wm_gemm_params;

@@ -89,7 +89,9 @@ WM_CONSTEXPR i32 wm_window_rows(wm_tiling t) {
 
 WM_INLINE u32 wm_tile_rows(wm_tiling t, i32 rows) { return (u32)wm_ceil_div(rows, wm_window_rows(t)); }
 WM_INLINE u32 wm_tile_cols(wm_tiling t, i32 n) { return (u32)wm_ceil_div(n, wm_worker_cols(t)); }
-WM_CONSTEXPR i32 wm_slab_rows(wm_tiling t) { return wm_min(t.tile_m, SLAB_ROWS); }
+WM_CONSTEXPR i32 wm_slab_rows(wm_tiling t) {
+    return t.tile_m <= SLAB_ROWS ? t.tile_m : t.tile_m % SLAB_ROWS ? 16 : SLAB_ROWS;
+}
 
 /* Tile rows are as nearly equal in height as whole slabs allow. */
 WM_INLINE wm_cut wm_cut_of(const wm_schedule *s, wm_tiling t, i32 rows, i32 n) {

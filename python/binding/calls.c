@@ -57,17 +57,27 @@ static PyObject *count_bytes(const call *c) {
     return PyLong_FromLongLong(bytes);
 }
 
+static PyObject *describe_layout(const call *c) {
+    int64_t bytes, packing;
+    if (!c->operation->layout)
+        return PyErr_Format(PyExc_ValueError, "%s packs nothing", c->operation->name);
+    CALL_OR_RAISE(c->operation->layout(c->args, &bytes, &packing));
+    return Py_BuildValue("LL", (long long)bytes, (long long)packing);
+}
+
 /* An inquiry is a tuple: the question, the architecture, and a list that takes the answer, or None. The question is
- * whether to compile, or None for the size of the workspace, or a set that gathers the kernels. */
+ * whether to compile, or None for the size of the workspace, or an ellipsis for a layout, or a set that gathers the
+ * kernels. */
 static PyObject *answer(call *c) {
     const char *arch;
     if (!has_count(PyTuple_Size(c->inquiry), 3) || !read_text(PyTuple_GetItem(c->inquiry, 1), "arch", &arch))
         return NULL;
     PyObject *question = PyTuple_GetItem(c->inquiry, 0);
-    PyObject *found = question == Py_True    ? compile_kernel(c, arch)
-                      : question == Py_False ? list_plans(c, arch)
-                      : question == Py_None  ? count_bytes(c)
-                                             : gather_kernels(c, arch, question);
+    PyObject *found = question == Py_True       ? compile_kernel(c, arch)
+                      : question == Py_False    ? list_plans(c, arch)
+                      : question == Py_None     ? count_bytes(c)
+                      : question == Py_Ellipsis ? describe_layout(c)
+                                                : gather_kernels(c, arch, question);
     PyObject *answers = PyTuple_GetItem(c->inquiry, 2);
     const bool is_given = found && (answers == Py_None || PyList_Append(answers, found) == 0);
     Py_XDECREF(found);

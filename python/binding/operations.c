@@ -45,6 +45,8 @@ operation operations[] = {
     {"conv2d_dgrad", {"x"}, conv2d_from_header},
     {"conv2d_wgrad", {"w"}, conv2d_from_header},
     {"route", {"weights", "ids"}, route_from_header},
+    {"pack", {"packed"}, pack_from_header},
+    {"unpack", {"codes", "scales", "zeros", "global_scale"}, pack_from_header},
     {"quantize", {"data", "scale"}, quantize_from_header},
     {"convert_scales", {"to", "status"}, convert_scales_from_header},
     {0},

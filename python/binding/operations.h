@@ -24,12 +24,13 @@ typedef struct {
     size_t workspace_at; /* the offset of `workspace`, which workspace_bytes follows; or 0 */
     size_t count_at;     /* the offset of `count`, which is the length of its lists; or 0 */
     wm_status (*run)(const void *args, const wm_options *options, void *stream);
-    /* These four may be NULL. The first spares most calls the check of their arguments that the second makes. */
+    /* These five may be NULL. The first spares most calls the check of their arguments that the second makes. */
     wm_status (*quick_workspace)(const void *args, const wm_options *options, int64_t *bytes);
     wm_status (*workspace)(const void *args, const wm_options *options, int64_t *bytes);
     wm_status (*plans)(const void *args, const wm_options *options, const char *arch, wm_plan_info *plans,
                        size_t capacity, size_t *count);
     wm_status (*compile)(const void *args, const wm_options *options, const char *arch, wm_kernel_info *info);
+    wm_status (*layout)(const void *args, int64_t *bytes, int64_t *packing);
     /* The module sets these when it is imported. */
     uint64_t written_bits; /* one for each of `fields` */
     PyMethodDef method;

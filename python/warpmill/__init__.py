@@ -14,6 +14,7 @@ from warpmill._grouped import grouped_gemm, grouped_gemm_table
 from warpmill._inspect import Kernel, Plan, plans, precompile, workspace_bytes
 from warpmill._linear import linear
 from warpmill._moe import moe
+from warpmill._pack import Packed, Unpacked, pack
 from warpmill._prenorm import prenorm_gemm
 from warpmill._prepare import add_bundle, prepare, prepare_calls
 from warpmill._route import route
@@ -30,7 +31,9 @@ __all__ = [
     "BAD_PROBLEM",
     "BAD_SCALE",
     "Kernel",
+    "Packed",
     "Plan",
+    "Unpacked",
     "add_bundle",
     "column_major_scales",
     "conv2d",
@@ -47,6 +50,7 @@ __all__ = [
     "linear",
     "moe",
     "mqa_logits",
+    "pack",
     "pack_ue8m0",
     "pad_offsets",
     "plans",

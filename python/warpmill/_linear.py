@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from warpmill._attributes import require_tensor
+from warpmill._pack import Packed
 from warpmill._settings import Settings, data_of, given_output, options_of, result_type, scratch_of
 from warpmill._torch import library
 
@@ -23,7 +24,7 @@ def _as_matrix(tensor: Tensor) -> Tensor:
 
 def linear(
     x: Operand | Tensor,
-    w: Operand | Tensor,
+    w: Operand | Tensor | Packed,
     bias: Tensor | None = None,
     *,
     activation_scale: Tensor | None = None,
@@ -32,20 +33,29 @@ def linear(
     workspace: Tensor | None = None,
     **settings: Unpack[Settings],
 ) -> Tensor:
-    """`x @ w.mT + bias`, for `x` [..., K] and `w` [N, K], which is plain or an FP8 `(data, scale)` pair.
+    """`x @ w.mT + bias`, for `x` [..., K] and `w` [N, K], which is plain, from `pack`, or an FP8 `(data, scale)` pair.
 
     Beside FP8, a plain `x` is quantised, with `activation_scale` if that is given. docs/fp8.md describes the rest.
     """
     data = data_of(x, "x")
     if out is None:
-        out = data.new_empty((*data.shape[:-1], *data_of(w, "w").shape[:1]), dtype=result_type(data, out_dtype))
+        rows = (w if isinstance(w, Packed) else data_of(w, "w")).shape[:1]
+        out = data.new_empty((*data.shape[:-1], *rows), dtype=result_type(data, out_dtype))
     d = given_output(out, out_dtype)
     if data.dim() != 2:
         if require_tensor(out, "out").shape[:-1] != data.shape[:-1] or not out.is_contiguous():
             raise ValueError(f"out has shape {list(out.shape)}: it must be contiguous, with x's but for the last size")
         d = _as_matrix(out)
         x = (_as_matrix(data), _as_matrix(require_tensor(x[1], "x[1]"))) if data is not x else _as_matrix(data)
+    b, packing = (w.data, w.packing) if isinstance(w, Packed) else (w, 0)
     library().linear(
-        options_of(settings), a=x, b=w, bias=bias, d=d, static_scale=activation_scale, **scratch_of(workspace)
+        options_of(settings),
+        a=x,
+        b=b,
+        b_packing=packing,
+        bias=bias,
+        d=d,
+        static_scale=activation_scale,
+        **scratch_of(workspace),
     )
     return out

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from warpmill._attributes import require_tensor
+from warpmill._pack import Packed
 from warpmill._route import route_flags
 from warpmill._scales import is_quantized_whole
 from warpmill._settings import Settings, choice_of, data_of, given_output, options_of, result_type, scratch_of
@@ -26,20 +27,21 @@ if TYPE_CHECKING:
 
     from warpmill._types import Operand
 
-    FirstWeights = Operand | Tensor | tuple[Operand, Operand]
+    Weights = Operand | Tensor | Packed
+    FirstWeights = Weights | tuple[Weights, Weights]
 
 
 _NAMES, _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2"), (4, 3, 8, 9)
 _NO_ROUTING = None, "softmax", 1, 1, False, True
 
 
-def _halves_of(w1: Any, w2: Operand | Tensor) -> tuple[Any, Any]:
+def _halves_of(w1: Any, w2: Weights) -> tuple[Any, Any]:
     """(gates, ups), or (w1, None) if it is one matrix. Two tensors are halves unless the weights are FP8."""
     if (
         isinstance(w1, (tuple, list))
         and len(w1) == 2
         and (
-            isinstance(w1[0], (tuple, list))
+            isinstance(w1[0], (tuple, list, Packed))
             or (not isinstance(w2, (tuple, list)) and data_of(w1[0], "w1").element_size() > 1)
         )
     ):
@@ -50,7 +52,7 @@ def _halves_of(w1: Any, w2: Operand | Tensor) -> tuple[Any, Any]:
 def moe(
     x: Operand | Tensor,
     w1: FirstWeights,
-    w2: Operand | Tensor,
+    w2: Weights,
     topk_ids: Tensor | None = None,
     topk_weights: Tensor | None = None,
     *,
@@ -87,8 +89,8 @@ def moe(
     """Sends each token of `x` [T, H] through its experts, and adds their results by `topk_weights` [T, top_k].
 
     `w1` is [E, 2I, H] with the gates' rows first, or [E, I, H] with no gate, and `w2` is [E, H, I]. Both are
-    `(data, scale)` pairs of FP8, or plain BF16 or FP16. An id of -1 or E is skipped. With `counts` in place of the
-    routing, `x` is [E, M, H] and nothing is added. With `logits` and `top_k` in its place, it routes as `route` does.
+    `(data, scale)` pairs of FP8, plain BF16 or FP16, or from `pack`. An id of -1 or E is skipped. With `counts` in
+    place of the routing, `x` is [E, M, H] and nothing is added. With `logits` and `top_k` there, it also routes.
 
     `w1` may also be `(gate, up)`, each [E, I, H]. For a joined FP8 `w1` whose scales' shape does not tell, `halves`
     says whether those were quantised "apart" or "together". docs/moe.md describes the rest.
@@ -124,8 +126,13 @@ def moe(
             slots = (*data.shape[:1], top_k) if routing else require_tensor(topk_ids, "topk_ids").shape
             shape = (*slots, *data.shape[-1:])
         out = data.new_empty(shape, dtype=result_type(data, out_dtype))
+    weights: dict[str, Any] = {"w1": gate, "up": up, "w2": w2}
+    if isinstance(gate, Packed) or isinstance(w2, Packed) or isinstance(up, Packed):
+        for name in "w1", "up", "w2":
+            if isinstance(w := weights[name], Packed):
+                weights[name], weights[f"{name}_packing"] = w.data, w.packing
     library().moe(
-        options_of(settings), x=x, w1=gate, up=up, w2=w2, topk_ids=topk_ids, topk_weights=topk_weights,
+        options_of(settings), x=x, **weights, topk_ids=topk_ids, topk_weights=topk_weights,
         expert_map=expert_map, counts=counts, out=given_output(out, out_dtype), status=status, alpha=alpha, beta=beta,
         limit=limit or 0.0, factor=factor, expected_m=expected_m, flags=flags, bias1=bias1, bias2=bias2,
         static_x_scale=scales[0], static_h_scale=scales[1], **scratch_of(workspace), **routing,

@@ -14,4 +14,5 @@ wm_status wm_cpu_gemm(const wm_gemm_params *params, int thread_budget);
 
 /* Each of these takes the parameters of its family's kernel, which may be empty. */
 typedef wm_status wm_cpu_step(const void *params, int thread_budget);
-wm_cpu_step wm_cpu_quantize, wm_cpu_convert_scales, wm_cpu_dispatch, wm_cpu_gate, wm_cpu_combine, wm_cpu_mqa_logits;
+wm_cpu_step wm_cpu_quantize, wm_cpu_convert_scales, wm_cpu_pack, wm_cpu_dispatch, wm_cpu_gate, wm_cpu_combine,
+    wm_cpu_mqa_logits;

@@ -110,6 +110,9 @@ static void multiply_strip(const job *j, const wm_gemm_params *p, wm_tile tile, 
         const int col = column_of(p, tile, n);
         if (g.depth)
             gather(&g, col, &w->b[0][n], NULL, TILE_N);
+        else if (wm_is_packed(p->b.type))
+            for (int k = 0; k < depth; k++)
+                w->b[k][n] = wm_b_value(p, tile.group, col, first_k + k);
         else
             widen(&p->b, j->b_values, wm_offset(&p->b, tile.group, col, first_k), depth, &w->b[0][n], TILE_N);
         w->b_scales[n] = wm_b_scale(p, tile.group, col, first_k);

@@ -9,6 +9,7 @@
     ROW(broad)                                                                                                         \
     ROW(routed)                                                                                                        \
     ROW(combining)                                                                                                     \
+    ROW(packed)                                                                                                        \
     ROW(tmem)                                                                                                          \
     ROW(share)                                                                                                         \
     ROW(shrink)                                                                                                        \
@@ -22,6 +23,7 @@
     ROW(route)                                                                                                         \
     ROW(quantize)                                                                                                      \
     ROW(convert_scales)                                                                                                \
+    ROW(pack)                                                                                                          \
     ROW(dispatch)                                                                                                      \
     ROW(gate)                                                                                                          \
     ROW(combine)                                                                                                       \

@@ -30,6 +30,25 @@ static void write_wgmma(const wm_source *s, wm_text *text) {
     wm_append(text, ";\"\n");
 }
 
+static void write_wgmma_of_widths(const wm_source *s, wm_text *text) {
+    wm_append(text, "#define WGMMA_OF_WIDTH(width, d, a, b)");
+    for (u32 left = s->wgmma.widths; left; left &= left - 1) {
+        const int width = 8 * (__builtin_ctz(left) + 1), sums = width / 2;
+        wm_append(text,
+                  " if ((width) == %d) asm volatile(\"{.reg .b64 b; mov.b64 b, {%%%d, 0x40000040}; "
+                  "wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s {",
+                  width, sums + 4, width, 32 / wm_type_bytes(s->wgmma.b_type), ptx_type(s->wgmma.a_type),
+                  ptx_type(s->wgmma.b_type));
+        for (int i = 0; i < sums + 4; i++)
+            wm_append(text, "%s%%%d", !i ? "" : i == sums ? "}, {" : ", ", i);
+        wm_append(text, "}, b, 1, 1, 1%s;}\" :", wm_is_fp8(s->wgmma.b_type) ? "" : ", 0");
+        for (int i = 0; i < sums; i++)
+            wm_append(text, "%s \"+f\"((d)[%d])", i ? "," : "", i);
+        wm_append(text, " : \"r\"((a)[0]), \"r\"((a)[1]), \"r\"((a)[2]), \"r\"((a)[3]), \"r\"(b) : \"memory\");");
+    }
+    wm_append(text, "\n");
+}
+
 static void write_spec(const wm_spec *spec, wm_text *text) {
     const wm_family *family = spec->family;
     wm_append(text, "#include \"%s\"\n", family->spec.header ? family->spec.header : "shared/spec.h");
@@ -51,5 +70,7 @@ void wm_write_source(const wm_spec *spec, wm_text *text) {
         write_spec(spec, text);
     if (source.wgmma.width)
         write_wgmma(&source, text);
+    if (source.wgmma.widths)
+        write_wgmma_of_widths(&source, text);
     wm_append(text, "%s#include \"%s\"\n", source.definitions ? source.definitions : "", source.file);
 }

@@ -60,6 +60,7 @@ typedef struct {
     const char *definitions; /* optional lines that go before it */
     struct {
         i32 width, a_type, b_type, a_transposed, b_transposed;
+        u32 widths;          /* for WGMMA_OF_WIDTH, with a bit for each multiple of 8 */
     } wgmma;                 /* The width is 0 if it has none. */
     bool has_dynamic_memory; /* shared memory, whose size is given at launch */
     bool gives_up_l1;        /* Two kernels can only share an SM if neither needs its memory divided anew. */

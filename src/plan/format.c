@@ -18,14 +18,15 @@ wm_format wm_plain_format(i32 type) {
 u64 wm_block_formats(i32 rows, i32 depth) {
     u64 set = 0;
     for (const wm_format *f = wm_formats; f < wm_formats + FORMAT_COUNT; f++)
-        if (f->block_rows && (!rows || f->block_rows == rows) && (!depth || f->block_depth == depth))
+        if (f->block_rows && !wm_is_packed(f->type) && (!rows || f->block_rows == rows) &&
+            (!depth || f->block_depth == depth))
             set |= (u64)1 << f->number;
     return set;
 }
 
 const char *wm_type_name(i32 type) {
-    static const char *const NAMES[] = {"none",  "e4m3",  "e5m2", "bf16", "fp16", "fp32",
-                                        "int32", "int64", "fp64", "int8", "tf32", "uint8"};
+    static const char *const NAMES[] = {"none", "e4m3", "e5m2", "bf16",  "fp16", "fp32", "int32", "int64",
+                                        "fp64", "int8", "tf32", "uint8", "e2m1", "int4", "uint4"};
     return NAMES[type];
 }
 
@@ -33,7 +34,7 @@ wm_format_name wm_name_format(wm_format f) {
     wm_format_name name;
     if (wm_scales_columns(f))
         snprintf(name.text, sizeof name.text, "%s/channel/%s", wm_type_name(f.type), wm_type_name(f.scale_type));
-    else if (wm_has_blocks(f))
+    else if (wm_has_blocks(f) || wm_is_packed(f.type))
         snprintf(name.text, sizeof name.text, "%s/%dx%d/%s", wm_type_name(f.type), f.block_rows, f.block_depth,
                  f.scale_type == TYPE_INT32 ? "ue8m0" : wm_type_name(f.scale_type));
     else

@@ -42,7 +42,7 @@ typedef struct {
     i32 index_is_settled; /* as in wm_pipeline_spec */
     i32 gate;             /* ACT_SILU, ... if a plan may do that step with this activation */
     i32 must_gate;        /* 1 if it has to, as there is no memory for d */
-    i32 unused;
+    i32 pairs;            /* PAIRS_NONE, ..., for that step. Only packed weights may gate but in halves. */
 } wm_terms;
 
 typedef struct {
@@ -64,7 +64,7 @@ typedef struct {
 
 static inline i32 wm_pass_of(const wm_problem *p) { return p->conv ? p->conv->shape.pass : 0; }
 static inline i32 wm_scaling_of(const wm_problem *p) {
-    return wm_has_blocks(p->b) ? SCALING_BLOCKS : p->b.block_rows ? SCALING_TENSORS : SCALING_NONE;
+    return wm_has_blocks(p->b) ? SCALING_BLOCKS : p->b.block_rows == WHOLE ? SCALING_TENSORS : SCALING_NONE;
 }
 
 /* Whether m is every group's rows, so that no index decides them. */

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from formats import FORMATS, WHOLE, activations, integers, scaled
+from four_bit import FOUR_BIT, decoded, drawn
 from moe_oracle import second_plan
 from oracle import BF16, E4M3, FP32, same_bits
 from torch.nn import functional
@@ -26,7 +27,7 @@ EXPERTS, TOP_K, STATIC_H_SCALE = 4, 2, 2**-5
 
 @dataclass(frozen=True)
 class Form:
-    weights: str = "128x128"  # or "bf16", or "transposed"
+    weights: str = "128x128"  # or one of FOUR_BIT, "bf16" or "transposed"
     activation: str = "silu"
     pairs: str = "halves"  # or "none", "interleaved", "apart" or "given"
     has_bias: bool = False
@@ -76,6 +77,9 @@ class Layer:
     def weights(self, values, size):
         if self.form.weights in FORMATS:
             return scaled(self.random, values, FORMATS[self.form.weights], self.device, size)
+        if self.form.weights in FOUR_BIT:
+            w = drawn(self.random, self.form.weights, *values.shape, size=size / 4, device=self.device)
+            return w.pack(), decoded(w)
         plain = (values * size).to(self.device, BF16)
         return plain.mT.contiguous().mT if self.form.weights == "transposed" else plain, values * size
 
@@ -119,6 +123,9 @@ class Layer:
     def run(self, **settings):
         result = warpmill.moe(**self.arguments, **settings, out_dtype=FP32)
         self.is_routed = self.device == "cuda" and "routed" in second_plan(**self.arguments, **settings)
+        if self.form.weights in FOUR_BIT:  # Its first GEMM gates if it can, and then rounds as little.
+            is_whole = self.form.pairs != "given" and (self.form.pairs != "halves" or self.form.inner % 8 == 0)
+            self.is_routed = self.device == "cuda" and is_whole
         expected, bound = self.reference()
         assert result.shape == expected.shape
         assert ((result.cpu() - expected).abs() <= bound).all(), (self.form, settings)
@@ -143,6 +150,14 @@ FORMS = [
     ),
     *(Form("tensor", is_static=True, routing=routing) for routing in ("usual", "on_input", "counts")),
     Form(limit_after=True),
+    *(Form(name, has_bias=True, hidden=320, inner=96) for name in FOUR_BIT),
+    *(Form("mxfp4", activation, limit_after=True) for activation in list(ACTIVATIONS)[1:]),
+    *(
+        Form("mxfp4", pairs=pairs, has_bias=True, inner=inner)
+        for pairs in ("none", "interleaved", "given", "halves")
+        for inner in (160, 38)
+    ),
+    *(Form("int4_32", routing=routing) for routing in ("on_input", "uncombined", "unweighted", "counts")),
 ]
 
 

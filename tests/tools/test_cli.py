@@ -21,9 +21,7 @@ def test_info():
 
 def test_plan():
     text = cli(f"plan {DECODE} --arch sm_90a")
-    assert re.search(
-        r"^plan +slim:16x.*^why +the least estimate\nrunners-up, 5 of \d+", text, re.MULTILINE | re.DOTALL
-    )
+    assert re.search(r"^plan +slim:16x.*^why +the least estimate\nrunners-up, 5 of \d+", text, re.MULTILINE | re.DOTALL)
     assert re.search(r"split=[2-8]", text)
     assert not re.search(r"split=[2-8]", cli(f"plan {DECODE} --arch=sm_90a --batch-invariant --all"))
     assert int(re.search(r"launch +(\d+) blocks", cli(f"plan {DECODE} --arch sm_90a --sms 20"))[1]) <= 20

@@ -135,6 +135,10 @@ wm_status wm_close_gemm(const wm_call *call, int64_t expected_m, bool rounds_to_
     g->scaling = wm_scaling_of(p);
     g->b_scale_shift = wm_has_blocks(p->b) ? __builtin_ctz((u32)p->b.block_rows) : 0;
     g->scale_depth = wm_scale_depth(p->b);
+    if (wm_is_packed(p->b.type)) {
+        g->packed_scale_type = (u16)p->b.scale_type;
+        g->packed_depth = (u16)p->b.block_depth;
+    }
     g->schedule.k_alignment = wm_has_blocks(p->b) ? g->scale_depth : 1;
     const bool zeroes_gaps =
         call->options.flags & WM_ZERO_GAPS && g->schedule.start_alignment && !wm_groups_k(p->layout);

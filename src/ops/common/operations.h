@@ -14,6 +14,7 @@
     ROW(mqa_logits)                                                                                                    \
     ROW(pad_offsets)                                                                                                   \
     ROW(route)                                                                                                         \
+    ROW(pack)                                                                                                          \
     ROW(quantize)                                                                                                      \
     ROW(convert_scales)
 

@@ -2,13 +2,26 @@
 
 #include <inttypes.h>
 
+#include "ops/common/packed.h"
 #include "ops/route/check.h"
 
 /* This keeps the number of a row's piece within 32 bits. */
 static const int64_t MOST_VALUES = (int64_t)1 << 37;
 
 static wm_status read_format(const char *name, const wm_tensor *data, const wm_tensor *scale, wm_format *format) {
-    return wm_read_weight_format(name, data, scale, wm_block_formats(0, 0), format);
+    return wm_is_packed(data->type) ? WM_OK : wm_read_weight_format(name, data, scale, wm_block_formats(0, 0), format);
+}
+
+/* From here on, the weights have the shape of their values, and their headings stand for their scales. */
+static wm_status open_packed(const char *name, int64_t packing, wm_tensor *data, wm_tensor *scale, wm_format *format) {
+    wm_packed w;
+    if (!data->type && !packing)
+        return WM_OK;
+    WM_TRY(wm_read_packed(name, data, packing, &w));
+    *data = w.strips;
+    *scale = w.headings;
+    *format = w.format;
+    return WM_OK;
 }
 
 /* Rows `first` on of each matrix. */
@@ -80,7 +93,7 @@ static wm_status check_first_weights(wm_layer *c) {
                   half[] = {c->experts, c->inner, c->hidden};
     if (!x->up.type)
         WM_TRY(wm_check_shape("w1", &x->w1, 3, joined, "[w2's G, 2 * w2's I, H]"));
-    if (!x->up.type && c->pairs == PAIRS_IN_HALVES)
+    if (!x->up.type && c->pairs == PAIRS_IN_HALVES && !x->w1_packing)
         WM_TRY(part_halves(c));
     WM_TRY(wm_check_shape("w1", &x->w1, 3, x->up.type ? half : joined, "[w2's G, w2's I, H]"));
     WM_TRY(wm_check_shape("up", &x->up, 3, half, "[w2's G, w2's I, H]"));
@@ -168,8 +181,8 @@ static wm_status check_numbers(const wm_layer *c) {
 }
 
 wm_status wm_check_moe(const void *args, wm_call *call, wm_layer *layer) {
-    const wm_moe_args *x = &layer->x;
-    WM_TRY(WM_READ_ARGS(wm_moe_args, args, workspace_bytes, &layer->x));
+    wm_moe_args *x = &layer->x;
+    WM_TRY(WM_READ_ARGS(wm_moe_args, args, workspace_bytes, x));
     WM_TRY(wm_check_flags("args", x->flags,
                           WM_POWER_OF_TWO_SCALES | WM_HALVES_APART | WM_HALVES_TOGETHER | WM_INTERLEAVED |
                               WM_LIMIT_AFTER | WM_WEIGHTS_ON_INPUT | WM_UNCOMBINED));
@@ -183,16 +196,21 @@ wm_status wm_check_moe(const void *args, wm_call *call, wm_layer *layer) {
     const bool lacks_ids = layer->is_masked || x->logits.type;
     const bool may_lack_weights = (x->flags & (WM_WEIGHTS_ON_INPUT | WM_UNCOMBINED)) == WM_UNCOMBINED;
     const bool is_fp8 = wm_is_fp8(x->w1.type);
+    const bool is_packed = x->w1_packing;
+    if (is_packed != (x->w2_packing != 0) || (x->up.type ? is_packed : false) != (x->up_packing != 0))
+        return WM_INVALID("some of the weights are packed: all of them must be, or none");
     const unsigned scales = is_fp8 ? SCALE_TYPES : OPTIONAL;
+    const wm_tensor w1 = x->w1, up = x->up, w2 = x->w2;
+    const wm_tensor w1_scale = x->w1_scale, up_scale = x->up_scale, w2_scale = x->w2_scale;
     const wm_argument tensors[] = {
-        {"x", &x->x, WIDE_TYPES | (is_fp8 ? FP8_TYPES : 0), false, NULL},
+        {"x", &x->x, is_packed ? HALF_TYPES : WIDE_TYPES | (is_fp8 ? FP8_TYPES : 0), false, NULL},
         {"x_scale", &x->x_scale, wm_is_fp8(x->x.type) ? SCALE_TYPES : OPTIONAL, false, NULL},
-        {"w1", &x->w1, FP8_TYPES | WM_TYPE_BIT(WM_BF16) | WM_TYPE_BIT(WM_FP16), false, NULL},
-        {"w1_scale", &x->w1_scale, scales, false, NULL},
-        {"up", &x->up, wm_b_types_for(x->w1.type) | OPTIONAL, false, NULL},
-        {"up_scale", &x->up_scale, x->up.type ? scales : OPTIONAL, false, NULL},
-        {"w2", &x->w2, wm_b_types_for(x->w1.type), false, NULL},
-        {"w2_scale", &x->w2_scale, scales, false, NULL},
+        {"w1", &w1, is_packed ? WM_TYPE_BIT(WM_UINT8) : FP8_TYPES | HALF_TYPES, false, NULL},
+        {"w1_scale", &w1_scale, scales, false, NULL},
+        {"up", &up, wm_b_types_for(x->w1.type) | OPTIONAL, false, NULL},
+        {"up_scale", &up_scale, x->up.type ? scales : OPTIONAL, false, NULL},
+        {"w2", &w2, wm_b_types_for(x->w1.type), false, NULL},
+        {"w2_scale", &w2_scale, scales, false, NULL},
         {"bias1", &x->bias1, WIDE_TYPES | OPTIONAL, false, NULL},
         {"bias2", &x->bias2, WIDE_TYPES | OPTIONAL, false, NULL},
         {"static_x_scale", &x->static_x_scale, WM_TYPE_BIT(WM_FP32) | OPTIONAL, false, NULL},
@@ -208,6 +226,11 @@ wm_status wm_check_moe(const void *args, wm_call *call, wm_layer *layer) {
         {"status", &x->status, WM_TYPE_BIT(WM_INT32) | OPTIONAL, true, NULL},
     };
     WM_TRY(wm_read_tensors(tensors, WM_COUNT(tensors), call));
+    if (is_packed) {
+        WM_TRY(open_packed("w1", x->w1_packing, &x->w1, &x->w1_scale, &layer->w1_format));
+        WM_TRY(open_packed("up", x->up_packing, &x->up, &x->up_scale, &layer->up_format));
+        WM_TRY(open_packed("w2", x->w2_packing, &x->w2, &x->w2_scale, &layer->w2_format));
+    }
     WM_TRY(check_shapes(layer));
     WM_TRY(check_numbers(layer));
     WM_TRY(

@@ -14,4 +14,7 @@ typedef struct {
     wm_route_params route; /* all zero unless there are logits; it has no results yet */
 } wm_layer;
 
+/* The type that tokens have as they meet weights which are not FP8. */
+static inline i32 wm_product_type(const wm_layer *c) { return c->x.w1_packing ? c->x.x.type : c->x.w1.type; }
+
 wm_status wm_check_moe(const void *args, wm_call *call, wm_layer *layer);

@@ -40,9 +40,10 @@ wm_status wm_lower_moe(const void *args, wm_call *call) {
     call->places = 2;
     WM_TRY(wm_read_plan(call->options.plan, call));
     WM_TRY(wm_arch_of_call(call, &arch));
+    l.is_on_gpu = arch != 0;
     l.is_on_hopper = arch == 90;
     /* FP16 lacks the range for these, and BF16 would cost a layer that is all in FP16 its precision. */
-    l.sum_type = x->x.type == WM_FP16 && x->w1.type == WM_FP16 ? TYPE_FP32 : TYPE_BF16;
+    l.sum_type = x->x.type == WM_FP16 && wm_product_type(&l.layer) == WM_FP16 ? TYPE_FP32 : TYPE_BF16;
     if (!l.layer.is_masked)
         add_choices(&l);
     const int64_t bytes_before = call->scratch_bytes;

@@ -22,7 +22,7 @@ static operand copy_to_scratch(const lowering *l, wm_view from, i32 rows, i32 co
                                const float *static_scale) {
     operand a = {{from, .static_scale = static_scale, cols, (l->layer->x.flags & WM_POWER_OF_TWO_SCALES) != 0,
                   wm_scale_depth(b)},
-                 !wm_has_blocks(b)      ? b
+                 !wm_has_blocks(b)      ? wm_plain_format(wm_product_type(l->layer))
                  : wm_is_fp8(from.type) ? l->layer->x_format
                                         : wm_quantized_for(b)};
     a.format.scale_type = wm_has_blocks(b) ? TYPE_FP32 : TYPE_NONE;
@@ -50,6 +50,11 @@ static bool allows_gathering(const wm_config *named) {
 static i32 copies_of(const lowering *l) {
     const wm_layer *c = l->layer;
     const wm_moe_args *x = &c->x;
+    const wm_family *named = l->call->named[0].family;
+    if (x->w1_packing) /* Its kernel gathers on every card, and from any strides. */
+        return l->steps->is_on_gpu && (!named || named->finds_rows) && !(x->flags & WM_WEIGHTS_ON_INPUT)
+                   ? COPIES_NOTHING
+                   : COPIES_TO_SLOTS;
     if (!l->steps->is_on_hopper || !allows_gathering(&l->call->named[0]) || x->flags & WM_WEIGHTS_ON_INPUT ||
         !can_be_gathered_for(&x->w1, c->w1_format) || !can_be_gathered_for(&x->up, c->up_format) ||
         !gains_by_gathering(c))
@@ -129,12 +134,16 @@ static wm_status close_gemm(const lowering *l, const operand *a, wm_view d, wm_s
 
 static bool may_gate(const lowering *l) {
     const wm_layer *c = l->layer;
+    if (c->x.w1_packing)
+        return !c->x.up.type && (c->pairs != PAIRS_IN_HALVES || c->inner % OCTET_ROWS == 0);
     return !c->x.up.type && c->pairs == PAIRS_IN_HALVES && wm_scale_depth(c->w2_format) == SCALE_BLOCK;
 }
 
 /* Whether the planner is sure to have a first GEMM that gates. */
 static bool can_gate(const lowering *l) {
     const wm_layer *c = l->layer;
+    if (c->x.w1_packing)
+        return may_gate(l) && l->steps->is_on_gpu && !l->call->named[0].family;
     const bool has_plan = wm_has_blocks(c->w1_format) ? c->hidden > SCALE_BLOCK : c->w1_format.type == TYPE_BF16;
     return may_gate(l) && has_plan && l->dispatch.copies != COPIES_TO_SLOTS && c->inner &&
            c->inner % SCALE_BLOCK == 0 && !c->x.bias1.type && !l->call->named[0].family;
@@ -152,6 +161,7 @@ static wm_status add_first_gemm(const lowering *l, const operand *input, const w
                                             wm_moved(bias, c->inner * bias.col_stride))));
     step->problem.terms.precedes_gate = !x->up.type;
     step->problem.terms.gate = may_gate(l) ? wm_activation_of(c) : ACT_NONE;
+    step->problem.terms.pairs = c->pairs;
     step->problem.terms.must_gate = must_gate;
     step->params.gemm.static_d_scale = hidden->static_scale;
     step->fused_d = hidden->to;
@@ -221,7 +231,7 @@ wm_status wm_add_dispatched_steps(wm_layer_steps *steps) {
     wm_add_route(steps);
     if (!c->is_masked) {
         input = add_dispatch(&l, input);
-    } else if (!x->x_scale.type && x->x.type != x->w1.type) {
+    } else if (!x->x_scale.type && x->x.type != wm_product_type(c)) {
         input = copy_to_scratch(&l, input.copy.to, c->rows, c->hidden, c->w1_format, c->static_x_scale);
         add_gate(&l, input.copy, true);
     }

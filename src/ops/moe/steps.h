@@ -7,7 +7,7 @@ typedef struct {
     wm_call *call;
     wm_slots slots; /* with all of the routing weights; all zero if the layer is masked */
     i32 sum_type;   /* of what the GEMMs hand on */
-    bool is_on_hopper;
+    bool is_on_gpu, is_on_hopper;
 } wm_layer_steps;
 
 /* few_tokens.c: two routed GEMMs. */

@@ -1,0 +1,153 @@
+/* From a row's packed strip to pairs of BF16 or FP16, in few instructions.
+ *
+ * A code is masked into a tiny number, and one product with its scale gives the weight. To keep that finite, a power of
+ * two is taken out of the row, and multiplies its finished sums. A row whose scales span too much for this is hard: its
+ * results are made again by wm_packed_value. */
+#pragma once
+#include "gemm/packed_block.h"
+#include "ptx/shared_memory.h"
+
+enum {
+    IS_BF16 = A_TYPE == (i32)TYPE_BF16,
+    IS_MX = SPEC.b_scale_type == TYPE_UINT8,
+    IS_NV = SPEC.b_scale_type == TYPE_E4M3,
+    HAS_ZEROS = SPEC.b_type == TYPE_UINT4,
+    /* Integers whose scales have another type than a are multiplied in FP32. */
+    GOES_BY_FP32 = SPEC.b_type != TYPE_E2M1 && SPEC.b_scale_type != A_TYPE,
+    USES_KEY = IS_MX || (IS_BF16 && !IS_NV && !GOES_BY_FP32),
+    SCALE_BYTES = wm_row_scale_bytes(FRAME.packing),
+    STRIP_SCALES = wm_strip_scales(FRAME.packing),
+    EACH_HALF = 0x10001,
+};
+
+WM_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
+    if (IS_BF16)
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    else
+        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+WM_INLINE u32 multiply_pairs(u32 a, u32 b) {
+    if (!IS_BF16)
+        asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#if __CUDA_ARCH__ >= 900
+    else
+        asm("mul.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#else
+    else
+        a = fma_pairs(a, b, 0x80008000);
+#endif
+    return a;
+}
+
+/* One half of a pair, twice. The instruction that uses it does this for nothing. */
+WM_INLINE u32 twice(u32 pair, i32 half) {
+    if (half)
+        asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(pair));
+    else
+        asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(pair));
+    return pair;
+}
+
+/* Two neighbouring bytes of a word, each in a half. */
+WM_INLINE u32 spread_bytes(u32 word, i32 pair) { return __byte_perm(word, 0, pair % 2 ? 0x4342 : 0x4140); }
+
+/* (a & mask) | bits, which ptxas would make two instructions of. */
+WM_INLINE u32 mask_and_set(u32 a, u32 mask, u32 bits) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(a) : "r"(mask), "r"(bits));
+    return a;
+}
+
+/* What `decode` needs of the shift. */
+WM_INLINE u32 key_of(i32 shift) {
+    return (u32)(!IS_MX ? (260 - shift) << 7 : IS_BF16 ? (126 - shift) << 7 : shift + 98) * EACH_HALF;
+}
+
+typedef struct {
+    u32 codes[4], scales[wm_max(1, SCALE_BYTES / 4)], zeros;
+} row_strip;
+
+WM_INLINE void read_words(u32 address, u32 *words, i32 bytes) {
+    if (bytes == 16) {
+        const uint4 v = shared_load_4(address);
+        words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
+    } else if (bytes == 8) {
+        const uint2 v = shared_load_2(address);
+        words[0] = v.x, words[1] = v.y;
+    } else {
+        words[0] = bytes == 4 ? shared_load(address) : shared_load_narrow(address, bytes);
+    }
+}
+
+/* Where a lane's share of a row lies, in a stage. */
+typedef struct {
+    u32 codes, scales, zeros;
+} row_place;
+
+WM_INLINE row_place place_of_row(u32 team, u32 row) {
+    const u32 octet = FRAME.octets_at + team * FRAME.octets_bytes + row / OCTET_ROWS * OCTET_BYTES;
+    return {octet + wm_codes_at(row) + threadIdx.x % 4 * 16, octet + wm_scales_at(PACKING, row),
+            octet + wm_zeros_at(PACKING, row)};
+}
+
+WM_INLINE row_strip read_strip(u32 stage, row_place at) {
+    row_strip s;
+    read_words(stage + at.codes, s.codes, 16);
+    read_words(stage + at.scales, s.scales, SCALE_BYTES);
+    if (HAS_ZEROS)
+        read_words(stage + at.zeros, &s.zeros, STRIP_SCALES);
+    return s;
+}
+
+/* Two neighbouring scales, as the factors of masked codes. The bits of E4M3 are first those of a far smaller number. */
+WM_INLINE u32 e2m1_factors(const row_strip *s, u32 key, i32 pair) {
+    const u32 bytes = spread_bytes(s->scales[pair / 2], pair);
+    if (IS_MX)
+        return IS_BF16 ? bytes * 128 + key : (__vmaxu2(bytes, key) - key) << 10;
+    return IS_BF16 ? multiply_pairs(multiply_pairs(bytes << 4, 0x7B807B80), 0x7B007B00)
+                   : multiply_pairs(bytes << 7, 0x78007800);
+}
+
+WM_INLINE u32 decode_e2m1(const row_strip *s, u32 key, i32 word, i32 pair) {
+    const i32 scale = IS_NV ? 2 * word + pair / 2 : word;
+    const u32 tiny = wm_e2m1_pair(s->codes[word], pair);
+    return multiply_pairs(IS_BF16 ? tiny : (tiny | tiny << 3) & 0x8E008E00,
+                          twice(e2m1_factors(s, key, scale / 2), scale % 2));
+}
+
+/* An odd pair is masked where it lies, and so is 16 times too large. In BF16 the codes are subnormal. In FP16 they are
+ * added to 1024. Either way the zero point comes off exactly, so that the weight is rounded once. */
+WM_INLINE u32 decode_integers(const row_strip *s, u32 key, i32 word, i32 pair) {
+    const i32 scale = word * STRIP_SCALES / 4, half = scale % 2;
+    const u32 codes = s->codes[word] >> pair / 2 * 8, mask = pair % 2 ? 0x00F000F0 : 0x000F000F;
+    const u32 zeros = HAS_ZEROS ? spread_bytes(s->zeros, scale / 2) : 8 * EACH_HALF, scales = s->scales[scale / 2];
+    if (!IS_BF16) {
+        const u32 offsets = pair % 2 ? zeros * 16 + 0xD400D400 : zeros | 0xE400E400;
+        const u32 steps =
+            fma_pairs(mask_and_set(codes, mask, 0x64006400), pair % 2 ? 0x2C002C00 : 0x3C003C00, twice(offsets, half));
+        return multiply_pairs(steps, twice(scales, half));
+    }
+    const u32 of_even = multiply_pairs(scales, key), of_odd = multiply_pairs(of_even, 0x3D803D80);
+    const u32 factor = twice(pair % 2 ? of_odd : of_even, half);
+    if (HAS_ZEROS)
+        return multiply_pairs(fma_pairs(twice(zeros, half), pair % 2 ? 0xC180C180 : 0xBF80BF80, codes & mask), factor);
+    return fma_pairs(codes & mask, factor, twice(multiply_pairs(of_odd, 0x80808080), half));
+}
+
+WM_INLINE u32 decode_by_fp32(const row_strip *s, i32 word, i32 pair) {
+    const i32 which = word * STRIP_SCALES / 4;
+    const u32 codes = s->codes[word] >> 4 * pair, zero = HAS_ZEROS ? s->zeros >> 8 * which & 0xFF : 8;
+    const float scale = SPEC.b_scale_type == TYPE_FP32
+                            ? wm_float(s->scales[which * SCALE_BYTES / STRIP_SCALES / 4])
+                            : wm_from_16_bits(s->scales[which / 2] >> which % 2 * 16, SPEC.b_scale_type);
+    const float offset = wm_float(0x4B000000 | zero); /* 2^23, whose last place is 1 */
+    return wm_to_16_bits((wm_float(mask_and_set(codes, 15, 0x4B000000)) - offset) * scale,
+                         (wm_float(mask_and_set(codes >> 16, 15, 0x4B000000)) - offset) * scale, A_TYPE);
+}
+
+WM_INLINE u32 decode(const row_strip *s, u32 key, i32 word, i32 pair) {
+    return SPEC.b_type == TYPE_E2M1 ? decode_e2m1(s, key, word, pair)
+           : GOES_BY_FP32           ? decode_by_fp32(s, word, pair)
+                                    : decode_integers(s, key, word, pair);
+}

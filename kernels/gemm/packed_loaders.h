@@ -1,0 +1,166 @@
+/* The helpers of the kernel for packed weights: a warp that queues tiles, one that loads weights, and two that load
+ * rows.
+ *
+ * A team whose strip lies past the tile's end gets rows of zeros, and the last weights again, as those must be finite.
+ */
+#pragma once
+#include "gemm/packed_block.h"
+#include "ptx/cache.h"
+#include "ptx/shared_memory.h"
+#include "shared/gaps.h"
+
+enum { STARTS_EARLY = SPEC.index_is_settled };
+
+/* Rows come by ordinary copies, so a fence must lie between their landing and wgmma. In a consumer, it would wait for
+ * the last tile's stores too. */
+WM_INLINE void relay_rows(const wm_packed_params *p, i32 depth, ring *r) {
+    WM_ROLLED
+    for (; depth > 0; depth -= STAGE_DEPTH, *r = next_stage(p, *r)) {
+        barrier_wait(landed_barrier(*r), r->parity);
+        shared_fence_for_async();
+        arrive_as_warp(full_barrier(*r), true);
+    }
+}
+
+/* It stays a few tiles ahead of the one whose rows it relays. */
+WM_INLINE void schedule_tiles(const wm_packed_params *p) {
+    enum { AHEAD = 4 };
+    constexpr wm_tiling TILING = WM_TILING_OF(SPEC);
+    const wm_gemm_params *g = &p->gemm;
+    if (!STARTS_EARLY && !wm_is_dense(SPEC.layout))
+        wait_for_previous_kernel();
+    wm_walk walk = wm_start_walk(&g->schedule, (i32)blockIdx.x, 0);
+    ring r = ring_from(0);
+    for (u32 turn = 0, relayed = 0, goes_on = true; goes_on; turn++) {
+        wm_tile tile = {};
+        goes_on = wm_next_tile(&g->schedule, TILING, &walk, &tile);
+        barrier_wait(address_of(CONTROL->vacant + turn % PACKED_QUEUE), (turn / PACKED_QUEUE % 2) ^ 1);
+        if (lane_index() == 0)
+            CONTROL->tiles[turn % PACKED_QUEUE] = goes_on ? tile : wm_tile{};
+        arrive_as_warp(address_of(CONTROL->queued + turn % PACKED_QUEUE), true);
+        WM_ROLLED
+        for (; RELAYS_ROWS && relayed + (goes_on ? AHEAD : 0) < turn; relayed++)
+            relay_rows(p, CONTROL->tiles[relayed % PACKED_QUEUE].depth, &r);
+    }
+    if (SPEC.layout == LAYOUT_MASKED && !SPEC.gate) { /* A layer's other rows are read only where they are valid. */
+        wait_for_previous_kernel();
+        wm_fill_gaps(g, TILING, walk.groups.has_fault, {blockIdx.x, gridDim.x});
+    }
+}
+
+/* All lanes call it together. */
+WM_INLINE void load_run(u32 to, ring r, const u8 *from, u32 bytes, bool is_last_use) {
+    if constexpr (SPEC.uses_wgmma) {
+        if (elect_one())
+            is_last_use ? bulk_load_last_time(to, full_barrier(r), from, bytes)
+                        : bulk_load(to, full_barrier(r), from, bytes);
+    } else {
+#pragma unroll 4
+        for (u32 at = lane_index() * 16; at < bytes; at += 32 * 16)
+            vector_load_if(true, to + at, from + at);
+    }
+}
+
+/* Bytes may land before they are expected. The phase stays open, as its arrival is still due. */
+WM_INLINE void hand_over_runs(ring r, u32 bytes) {
+    if constexpr (SPEC.uses_wgmma) {
+        if (elect_one())
+            barrier_expect(full_barrier(r), bytes);
+    } else {
+        word_loads_hold_if(true, full_barrier(r));
+        arrive_as_warp(full_barrier(r), true);
+    }
+}
+
+WM_INLINE void load_weights(const wm_packed_params *p) {
+    const wm_gemm_params *g = &p->gemm;
+    const u32 run_end = (u32)g->schedule.n / RUNS, later_octets = run_end / OCTET_ROWS;
+    if (!STARTS_EARLY)
+        wait_for_previous_kernel();
+    ring r = ring_from(0);
+    for (u32 turn = 0;; turn++) {
+        const wm_tile *tile = get_tile(turn);
+        const i32 readers = uniform(tile->readers), depth = uniform(tile->depth), row = uniform(tile->col) / RUNS;
+        if (!readers)
+            break;
+        const u32 octets = (u32)wm_ceil_div(wm_min(RUN_ROWS, (i32)run_end - row), OCTET_ROWS);
+        const u8 *from = wm_octet_of(&g->b, PACKING, uniform(tile->group), row, uniform(tile->first_k));
+        const u8 *headings = wm_heading_of(&g->b_scale, PACKING, uniform(tile->group), row);
+        release_tile(turn);
+        WM_ROLLED
+        for (i32 k = 0; k < depth; k += STAGE_DEPTH, r = next_stage(p, r)) {
+            barrier_wait(empty_barrier(r), r.parity ^ 1);
+            WM_UNROLL
+            for (u32 i = 0; i < TEAMS * RUNS; i++) {
+                load_run(r.stage + FRAME.octets_at + i * (FRAME.octets_bytes / RUNS), r,
+                         from + i % RUNS * later_octets * OCTET_BYTES, octets * OCTET_BYTES, readers == 1);
+                if (i % RUNS == RUNS - 1 && k + (i32)(i / RUNS + 1) * PACKED_DEPTH < depth)
+                    from += g->b.col_stride;
+            }
+            WM_UNROLL
+            for (u32 run = 0; run < RUNS; run++)
+                if (!k)
+                    load_run(r.stage + FRAME.headings_at + run * (RUN_ROWS / OCTET_ROWS * HEADING_BYTES), r,
+                             headings + run * later_octets * HEADING_BYTES, octets * HEADING_BYTES, false);
+            hand_over_runs(r, RUNS * octets * (TEAMS * OCTET_BYTES + (k ? 0 : HEADING_BYTES)));
+        }
+    }
+    word_loads_finish();
+}
+
+/* Eight values, of which `valid` lie before the tile's end. That is a multiple of 8 unless a is copied by threads. */
+WM_INLINE void load_unit(u32 to, const u16 *from, i64 stride, i32 valid) {
+    if constexpr (SPEC.a_by_threads) {
+        WM_ROLLED
+        for (i32 i = 0; i < 8; i++)
+            shared_store_half(to + 2 * i, i < valid ? from[i * stride] : 0);
+    } else {
+        vector_load_or_zero(to, from, valid > 0);
+    }
+}
+
+/* A lane keeps the number of each of its rows, so in a tall tile fewer lanes share one. Eight lanes write at once, and
+ * theirs are rows that the swizzle puts in different banks. */
+WM_INLINE void load_rows(const wm_packed_params *p, i32 loader) {
+    enum {
+        ROW_LANES = TILE_M <= SLAB_ROWS ? 8 : 4,
+        ROW_STEP = ROW_LOADERS * 32 / ROW_LANES,
+        PASSES = TILE_M / ROW_STEP
+    };
+    const wm_gemm_params *g = &p->gemm;
+    const i32 lane = lane_index(), own_unit = lane % ROW_LANES,
+              own_row = loader * (32 / ROW_LANES) + lane % 8 / ROW_LANES * 4 + lane / 8;
+    const i64 stride = SPEC.a_by_threads ? g->a.col_stride : 1;
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    ring r = ring_from(0);
+    for (u32 turn = 0;; turn++) {
+        const wm_tile *tile = get_tile(turn);
+        if (!uniform(tile->readers))
+            break;
+        const i32 rows = uniform(tile->rows);
+        const u16 *first = (const u16 *)g->a.data + wm_row_group(SPEC.layout, tile->group) * g->a.group_stride +
+                           (tile->first_k + own_unit * 8) * stride;
+        i32 sources[PASSES], left = uniform(tile->depth);
+        WM_UNROLL
+        for (i32 i = 0; i < PASSES; i++)
+            sources[i] = source_of_row(g, tile, wm_min(own_row + i * ROW_STEP, rows - 1));
+        release_tile(turn);
+        WM_ROLLED
+        for (; left > 0; left -= STAGE_DEPTH, first += STAGE_DEPTH * stride, r = next_stage(p, r)) {
+            const u32 to = r.stage + unit_offset(own_row, own_unit);
+            barrier_wait(empty_barrier(r), r.parity ^ 1);
+            WM_UNROLL
+            for (i32 i = 0; i < PASSES; i++) {
+                const u16 *from = first + (u32)opaque(sources[i]) * g->a.row_stride;
+                WM_UNROLL
+                for (i32 unit = 0; unit < STAGE_DEPTH / 8 && i * ROW_STEP < rows; unit += ROW_LANES)
+                    load_unit((to ^ unit % 8 * 16) + unit / 8 * FRAME.lines_bytes + i * ROW_STEP * LINE_BYTES,
+                              from + unit * 8 * stride, stride, left - (own_unit + unit) * 8);
+            }
+            word_loads_hold_if(true, RELAYS_ROWS ? landed_barrier(r) : full_barrier(r));
+            arrive_as_warp(RELAYS_ROWS ? landed_barrier(r) : full_barrier(r), true);
+        }
+    }
+    word_loads_finish();
+}

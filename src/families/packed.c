@@ -1,0 +1,177 @@
+/* Packed 4-bit weights beside BF16 or FP16 rows, on every GPU from Ampere on. */
+#include "families/parts/tiled.h"
+#include "shared/packed_frame.h"
+
+WM_CONFIG(packed_config, teams, slabs, room, stages);
+
+static const char *declines(const wm_problem *problem, const wm_device *device) {
+    (void)device;
+    return !wm_is_packed(problem->b.type) ? "it is for packed weights" : !problem->k ? "K is zero" : NULL;
+}
+
+/* How warpgroups share a tile, and the rows that it may then have. */
+static const struct {
+    i32 n, teams, slabs, room, least_m, most_m;
+} FORMS[] = {{256, 1, 1, 1, 8, 80}, {128, 2, 1, 1, 8, 64},   {64, 4, 1, 1, 8, 32},    {128, 1, 1, 2, 8, 64},
+             {64, 2, 1, 2, 8, 32},  {256, 1, 2, 1, 32, 160}, {192, 1, 1, 1, 80, 160}, {128, 1, 1, 1, 64, 256}};
+
+/* Heights that are no multiple of 64 cut a group's rows more evenly. */
+static void candidates(const wm_problem *problem, const wm_device *device, wm_visitor *visit, void *context) {
+    static const i32 OF_DENSE[] = {8, 16, 32, 48, 64, 96, 128, 160, 256, 0},
+                     OF_GROUPS[] = {8, 16, 32, 48, 80, 112, 160, 0};
+    (void)device;
+    const i32 *const heights = wm_is_dense(problem->layout) ? OF_DENSE : OF_GROUPS;
+    for (const i32 *m = heights; *m && (m == heights || m[-1] < wm_min(problem->m, 4 * problem->group_rows + 8)); m++)
+        for (size_t i = 0; i < WM_COUNT(FORMS); i++) {
+            if (*m < FORMS[i].least_m || *m > FORMS[i].most_m || (*m < 64 && problem->group_rows > 4 * *m))
+                continue;
+            wm_config config = wm_open_config(&wm_packed_family, *m, FORMS[i].n);
+            packed_config *c = (packed_config *)&config;
+            c->teams = FORMS[i].teams;
+            c->slabs = FORMS[i].slabs;
+            c->room = FORMS[i].room;
+            visit(context, &config);
+            for (c->stream = STREAM_ALL_WORKERS;
+                 problem->terms.workspace_bytes && c->teams == 1 && c->stream <= STREAM_EQUAL_PARTS; c->stream++)
+                visit(context, &config);
+        }
+}
+
+static const char *check_config(const wm_problem *problem, const packed_config *c) {
+    if (c->tile_m < 8 || c->tile_m > MAX_TILE_ROWS || c->tile_m % (c->tile_m <= SLAB_ROWS ? 8 : 16))
+        return "a packed tile's rows are a multiple of 8 up to 64, or of 16 up to 256";
+    const i32 groups = c->tile_n / SLAB_ROWS / c->slabs * c->teams;
+    if (c->tile_n % (SLAB_ROWS * c->slabs) || groups < 1 || groups > 4)
+        return "it needs one to four warpgroups: one for each team, and each 64 columns times its slabs";
+    return c->teams > 1 && problem->terms.batch_invariant ? "teams are not batch-invariant" : NULL;
+}
+
+/* Its sums, and what ptxas was seen to need beside them. */
+static i32 registers_of(const wm_packed_spec *s) { return s->slabs * (s->tile_m / 2 + 8) + (s->uses_wgmma ? 52 : 60); }
+
+static const char *complete(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
+    packed_config *c = (packed_config *)&plan->config;
+    wm_choose(&c->stream, STREAM_NONE);
+    wm_choose(&c->teams, 1);
+    wm_choose(&c->slabs, c->tile_n == 256 && c->tile_m > (device->arch == 90 ? 80 : 32) ? 2 : 1);
+    wm_choose(&c->room, 1);
+    const char *fault = check_config(problem, c);
+    if (fault)
+        return fault;
+    wm_packed_spec *spec = wm_start_spec(problem, plan);
+    spec->a_by_threads = problem->k % 8 || (problem->a_order != ORDER_ALONG_K);
+    spec->b_scale_depth = problem->b.block_depth;
+    spec->teams = c->teams;
+    spec->slabs = c->slabs;
+    spec->room = c->room;
+    spec->uses_wgmma = device->arch == 90;
+    spec->gathers = problem->finds_rows == ROWS_BY_INDEX;
+    spec->index_is_settled = problem->terms.index_is_settled;
+    spec->gate = problem->terms.gate;
+    if (spec->gate) {
+        spec->pairs = problem->terms.pairs;
+        spec->d_type = problem->a.type;
+        plan->does_next_step = true;
+    }
+    const wm_packed_frame frame = wm_packed_frame_of(*spec);
+    if (registers_of(spec) > frame.consumer_registers)
+        return "it needs too many registers";
+    const i32 room_bytes = (device->shared_bytes + BLOCK_OVERHEAD_BYTES) / c->room - BLOCK_OVERHEAD_BYTES;
+    wm_choose(&c->stages, wm_max(2, wm_min(PACKED_STAGES, (room_bytes - frame.ring_at) / frame.stage_bytes)));
+    plan->threads = frame.threads;
+    plan->shared_bytes = frame.ring_at + c->stages * frame.stage_bytes;
+    if (plan->shared_bytes > room_bytes)
+        return "it does not fit in shared memory";
+    const i64 tiles = wm_most_tiles(problem, c->tile_m, c->tile_n);
+    const i32 limit = wm_block_limit(problem, device, c->room);
+    if (wm_is_dense(problem->layout) && tiles > LARGEST_DIMENSION / 4)
+        return "there are too many tiles";
+    wm_give_workers(tiles, 1, limit, plan);
+    return c->stream ? wm_plan_stream(problem, tiles, limit, c->teams * PACKED_DEPTH, plan) : NULL;
+}
+
+/* An SM's time for 1024 weights, at the width that holds `rows`. */
+static double step_ns(const wm_packed_spec *s, i32 rows) {
+    const u32 wide_enough = wm_packed_widths(*s) >> (wm_ceil_div(rows, 8) - 1);
+    const double width = 8 * (wm_ceil_div(rows, 8) + __builtin_ctz(wide_enough));
+    const double decoding_ns = s->b_type == TYPE_INT4 ? 12.5 : 15, loading_ns = 45.0 * rows / s->tile_n;
+    return fmax(loading_ns, hypot(decoding_ns, (s->uses_wgmma ? 0.3 : 0.6) * width) *
+                                (s->tile_n * s->teams * s->room < 192 ? 1.2 : 1));
+}
+
+typedef struct {
+    double tile_rows, ns, groups; /* the time is for 1024 weights of each */
+} column;
+
+/* A group's rows are taken to be nearly normal about their mean, as they are if experts are chosen evenly. */
+static column column_of(const wm_problem *p, const wm_packed_spec *s) {
+    static const double SPREADS[] = {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53};
+    const double mean = p->layout == LAYOUT_OFFSETS ? fmin(p->group_rows, (double)p->m / p->groups) : p->group_rows;
+    const double deviation = wm_is_dense(p->layout) || p->groups == p->m ? 0 : sqrt(mean), share = p->groups / 8.0;
+    column sum = {0};
+    for (size_t i = 0; i < WM_COUNT(SPREADS); i++) {
+        const i32 rows = (i32)fmin(p->m, fmax(i == 7, mean + SPREADS[i] * deviation + 0.5)),
+                  cuts = wm_ceil_div(rows, s->tile_m);
+        sum.groups += rows ? share : 0;
+        sum.tile_rows += share * cuts;
+        sum.ns += rows ? share * cuts * step_ns(s, wm_ceil_div(rows, cuts)) : 0;
+    }
+    return sum;
+}
+
+static void cost(const wm_problem *p, const wm_device *device, wm_plan *plan) {
+    const wm_packed_spec *s = (const wm_packed_spec *)plan->spec.values;
+    const column sum = column_of(p, s);
+    const double sms = wm_usable_sms(p, device), tiles = sum.tile_rows * wm_ceil_div(p->n, s->tile_n);
+    const double steps = s->tile_n * (wm_round_up(p->k, s->teams * PACKED_DEPTH) + 64.0) / 1024;
+    const double waves = plan->streamers
+                             ? (floor(tiles / plan->workers) + (double)plan->streamed_tiles / plan->streamers) *
+                                   ceil(plan->workers / sms)
+                             : ceil(tiles / sms);
+    const double sm_ns = waves * steps * sum.ns / sum.tile_rows;
+    const double memory_ns = (wm_bytes_of(p->b, sum.groups * p->n * p->k) + (double)p->groups * p->group_rows * p->n) /
+                             (0.93 * device->memory_gb_per_s);
+    const double adding_ns =
+        plan->streamers ? 2500 + (double)plan->streamers * wm_min(p->m, s->tile_m) * s->tile_n * 2e-3 : 0;
+    plan->estimated_us = (3000 + pow(pow(sm_ns, 6) + pow(memory_ns, 6), 1.0 / 6) + adding_ns) / 1e3;
+    plan->reason = memory_ns > sm_ns ? "bound by memory" : "bound by the SMs";
+}
+
+static wm_status bind(const wm_step *step, const wm_plan *plan, i32 launch, void *argument) {
+    (void)launch;
+    wm_packed_params *p = argument;
+    *p = (wm_packed_params){step->params.gemm, .stages = ((const packed_config *)&plan->config)->stages};
+    if (plan->does_next_step)
+        p->gemm.d = step->fused_d;
+    return WM_OK;
+}
+
+static void vary_source(const void *values, wm_source *source) {
+    const wm_packed_spec *spec = values;
+    *source = (wm_source){"gemm/packed_sm80.cu", .has_dynamic_memory = true, .gives_up_l1 = true};
+    if (!spec->uses_wgmma)
+        return;
+    source->wgmma.width = spec->tile_m;
+    source->wgmma.a_type = source->wgmma.b_type = spec->a_type;
+    source->wgmma.widths = wm_packed_widths(*spec);
+    const wm_packed_frame frame = wm_packed_frame_of(*spec);
+    source->registers = frame.consumer_registers > frame.registers ? frame.registers : 0;
+}
+
+static const wm_setting SETTINGS[] = {
+    WM_SETTING(packed_config, teams, 1, 4),  WM_SETTING(packed_config, slabs, 1, 2),
+    WM_SETTING(packed_config, room, 1, 2),   WM_SIZE_SETTING(packed_config, stages, 2, PACKED_STAGES),
+    WM_SETTING(packed_config, stream, 0, 2), {0}};
+
+const wm_family wm_packed_family = {"packed",
+                                    {WM_SPEC_TYPE(wm_packed_spec), "shared/packed_frame.h"},
+                                    .vary_source = vary_source,
+                                    .bind = bind,
+                                    .formats = WM_PACKED_FORMATS | WM_16_BIT_FORMATS,
+                                    .has_tile = true,
+                                    .finds_rows = ROWS_BY_INDEX,
+                                    .settings = SETTINGS,
+                                    .declines = declines,
+                                    .candidates = candidates,
+                                    .complete = complete,
+                                    .cost = cost};

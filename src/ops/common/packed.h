@@ -1,0 +1,19 @@
+/* The number that says how weights are packed, and what it makes of their bytes. */
+#pragma once
+#include "ops/common/check.h"
+
+enum { LARGEST_PACKED_SIZE = (1 << 24) - 1 };
+
+/* For weights [N, K], whose format has its scales' type. */
+int64_t wm_packing_number(wm_format format, i32 n, i32 k);
+int64_t wm_packed_bytes(wm_format format, i32 n, i32 k);
+
+/* shared/packed.h says what the strides mean. */
+typedef struct {
+    wm_format format;
+    wm_tensor strips;   /* [(G,) N, K] */
+    wm_tensor headings; /* [(G,) N, 1] */
+} wm_packed;
+
+/* `bytes` has been read as a WM_UINT8 tensor. */
+wm_status wm_read_packed(const char *name, const wm_tensor *bytes, int64_t packing, wm_packed *packed);

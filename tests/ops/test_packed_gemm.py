@@ -1,0 +1,181 @@
+"""`linear` and `moe` on 4-bit weights. test_moe_forms.py has the layer's options."""
+
+import dataclasses
+import random as plain_random
+
+import pytest
+import torch
+from formats import integers
+from four_bit import FOUR_BIT, decoded, drawn
+from oracle import BF16, FP16, FP32, guarded, same_bits
+from torch.nn import functional
+
+import warpmill
+
+
+class Linear:
+    """Its sums are exact in any order."""
+
+    def __init__(self, name, m, n, k, device, kind=BF16, has_bias=True):
+        random = torch.Generator().manual_seed(m + n + k)
+        w, x, bias = (
+            drawn(random, name, n, k, device=device),
+            integers(random, 3, m, k),
+            integers(random, 9, n) * has_bias,
+        )
+        self.arguments = {"x": x.to(device, kind), "w": w.pack(), "bias": bias.to(device, kind) if has_bias else None}
+        self.expected, self.device = x @ decoded(w, kind).T + bias, device
+
+    def plans(self):
+        return (
+            [plan.name for plan in warpmill.plans(warpmill.linear, **self.arguments)]
+            if self.device == "cuda"
+            else [None]
+        )
+
+    def run(self, kind=FP32, form="aligned", **settings):
+        band, out = guarded(self.expected.shape, kind, self.device, form)
+        warpmill.linear(**self.arguments, out=out, **settings)
+        wrong = out.cpu() != self.expected.to(kind)
+        assert not wrong.any(), (settings, wrong.sum(), wrong.nonzero()[:4])
+        out.fill_(torch.nan)
+        assert band.isnan().all()
+
+
+@pytest.mark.parametrize("kind", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("name", FOUR_BIT)
+def test_each_format(device, name, kind):
+    for m, n, k in (1, 200, 2880), (70, 328, 736):
+        Linear(name, m, n, k, device, kind).run(kind)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [5, 30, 100, 300])
+def test_every_plan(m):
+    layer = Linear("mxfp4", m, 840, 2336, "cuda", has_bias=m == 30)
+    for plan in layer.plans():
+        layer.run(BF16, plan=plan)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_size_and_strides(device, seed):
+    draw = plain_random.Random(seed)
+    layer = Linear(
+        draw.choice([*FOUR_BIT]), draw.randint(1, 40), draw.randint(1, 300), 2 * draw.randint(1, 300), device
+    )
+    if seed % 2:
+        layer.arguments["x"] = layer.arguments["x"].T.contiguous().T
+    layer.run(form=draw.choice(["aligned", "misaligned", "transposed"]))
+
+
+@pytest.mark.parametrize("shape", [(0, 8, 32), (3, 0, 32), (3, 8, 0)], ids=str)
+def test_empty_sizes(device, shape):
+    Linear("mxfp4", *shape, device).run()
+
+
+def test_rows_whose_scales_the_fast_decoder_cannot_hold(device):
+    """A weight of 2^120 meets zeros, so the results are those of the row's ordinary weights."""
+    random = torch.Generator().manual_seed(0)
+    w, x = drawn(random, "mxfp4", 150, 1024, size=2**-10), integers(random, 3, 37, 1024)
+    w.scales[::7, 5], x[:, 160:192] = 247, 0
+    x_there, packed = x.to(device, BF16), w.pack().to(device)
+    for plan in ["packed:16x64,teams=4", "packed:48x256,stream=1"] if device == "cuda" else [None]:
+        assert torch.equal(warpmill.linear(x_there, packed, out_dtype=FP32, plan=plan).cpu().double(), x @ decoded(w).T)
+
+
+class Experts:
+    """With general values, and routing that is skewed."""
+
+    def __init__(self, name, tokens, device, kind=BF16, experts=6, hidden=352, inner=224, top_k=3):
+        random = torch.Generator().manual_seed(tokens)
+        first, second = (
+            drawn(random, name, experts, n, k, size=2**-7, exact=False)
+            for n, k in ((2 * inner, hidden), (hidden, inner))
+        )
+        x = torch.randn(tokens, hidden, generator=random).to(kind)
+        ids = (torch.rand(tokens, top_k, generator=random) ** 2 * experts).long()
+        mix = torch.rand(tokens, top_k, generator=random)
+        self.arguments = [t.to(device) for t in (x, first.pack(), second.pack(), ids, mix)]
+        self.expected = torch.zeros(tokens, hidden, dtype=torch.float64)
+        for e, (w1, w2) in enumerate(zip(decoded(first, kind), decoded(second, kind), strict=True)):
+            g, u = (x.double() @ w1.T).chunk(2, 1)
+            self.expected += (mix * (ids == e)).sum(1, keepdim=True) * ((functional.silu(g) * u) @ w2.T)
+
+    def run(self, **settings):
+        y = warpmill.moe(*self.arguments, **settings)
+        assert ((y.cpu() - self.expected).norm(dim=1) <= 0.01 * self.expected.norm(dim=1)).all(), settings
+        return y
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [*((name, BF16) for name in FOUR_BIT), ("mxfp4", FP16), ("int4_128_zeros_fp16", FP16)], ids=str
+)
+def test_a_layer_is_near_fp64(device, name, kind):
+    for tokens in 1, 90:
+        Experts(name, tokens, device, kind).run()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [9, 70, 400])
+def test_every_plan_of_a_layer(tokens):
+    layer = Experts("int4_32", tokens, "cuda")
+    names = [plan.name.strip(";") for plan in warpmill.plans(warpmill.moe, *layer.arguments) if plan.name[-1] == ";"]
+    assert len(names) > 3
+    for name in names:
+        layer.run(plan=f"{name};{name}")
+
+
+def test_batch_invariance(device):
+    layer = Experts("mxfp4", 300, device)
+    x, w1, w2, ids, mix = layer.arguments
+    whole, dense = layer.run(batch_invariant=True), warpmill.linear(x, w1[0], batch_invariant=True)
+    for rows in slice(7, 8), slice(100, 140):
+        assert same_bits(warpmill.moe(x[rows], w1, w2, ids[rows], mix[rows], batch_invariant=True), whole[rows])
+        assert same_bits(warpmill.linear(x[rows], w1[0], batch_invariant=True, sm_budget=3), dense[rows])
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("much_memory")
+def test_65536_tokens():
+    layer = Experts("mxfp4", 65536, "cuda", hidden=544, inner=96)
+    assert same_bits(layer.run(), layer.run())
+
+
+def test_a_bad_count_spoils_its_group(device):
+    x, w1, w2, *_ = Experts("mxfp4", 6 * 20, device).arguments
+    status, counts = (torch.tensor(v, dtype=torch.int32, device=device) for v in (0, [3, 21, 0, 20, 1, 9]))
+    y = warpmill.moe(x.view(6, 20, -1), w1, w2, counts=counts, status=status)
+    assert status == warpmill.BAD_COUNT
+    assert y.isnan().all(2).tolist() == [[group == 1] * 20 for group in range(6)]
+    assert (y[5] != 0).any(1).tolist() == [True] * 9 + [False] * 11
+
+
+def test_it_compiles_in_one_graph(device):
+    x, w1, w2, ids, mix = Experts("nvfp4", 5, device).arguments
+    dense = w1[0]
+
+    def model(x):
+        return warpmill.linear(warpmill.moe(x, w1, w2, ids, mix), dense)
+
+    assert same_bits(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
+
+
+def test_bad_input():
+    x, w1, w2, ids, mix = Experts("mxfp4", 4, "cpu").arguments
+    shifted = dataclasses.replace(w2, data=functional.pad(w2.data, (1, 15))[:, 1:-15])
+    for arguments, words in [
+        ((x.float(), w1, w2), "x has type FP32: it must be BF16 or FP16"),
+        ((x[:, :320], w1, w2), r"w2 has shape \[6, 352, 224\]"),
+        ((x, w2, w2), r"w1 has shape \[6, 352, 224\]"),
+        ((x, w1[:5], w2), r"w1 has shape \[5, 448, 352\]"),
+        ((x, w1, torch.zeros(6, 352, 224, dtype=BF16)), "all of them must be, or none"),
+        ((x, (w1, torch.zeros(6, 224, 352, dtype=BF16)), w2), "all of them must be, or none"),
+        ((x, w1, shifted), "start on 16 bytes"),
+        ((x, w1, dataclasses.replace(w2, data=w1.data)), "the bytes of its packing"),
+        ((x, w1, dataclasses.replace(w2, packing=w2.packing + (1 << 58))), "Pack the weights again"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            warpmill.moe(*arguments, ids, mix)
+    for arguments, words in [((x, w1), r"it must be \[N, a's K\]"), ((x, w2[0]), r"b has shape \[352, 224\]")]:
+        with pytest.raises(ValueError, match=words):
+            warpmill.linear(*arguments)
