@@ -123,9 +123,10 @@ WM_INLINE u32 decode_integers(const row_strip *s, u32 key, i32 word, i32 pair) {
     const u32 codes = s->codes[word] >> pair / 2 * 8, mask = pair % 2 ? 0x00F000F0 : 0x000F000F;
     const u32 zeros = HAS_ZEROS ? spread_bytes(s->zeros, scale / 2) : 8 * EACH_HALF, scales = s->scales[scale / 2];
     if (!IS_BF16) {
-        const u32 offsets = pair % 2 ? zeros * 16 + 0xD400D400 : zeros | 0xE400E400;
-        const u32 steps =
-            fma_pairs(mask_and_set(codes, mask, 0x64006400), pair % 2 ? 0x2C002C00 : 0x3C003C00, twice(offsets, half));
+        const u32 of_even = zeros | 0xE400E400,
+                  of_odd = HAS_ZEROS ? fma_pairs(of_even, 0x3C003C00, 0x63806380) : 0xD480D480;
+        const u32 steps = fma_pairs(mask_and_set(codes, mask, 0x64006400), pair % 2 ? 0x2C002C00 : 0x3C003C00,
+                                    twice(pair % 2 ? of_odd : of_even, half));
         return multiply_pairs(steps, twice(scales, half));
     }
     const u32 of_even = multiply_pairs(scales, key), of_odd = multiply_pairs(of_even, 0x3D803D80);
