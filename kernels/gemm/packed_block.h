@@ -20,6 +20,7 @@ enum {
     IN_HALVES = SPEC.gate && SPEC.pairs == PAIRS_IN_HALVES,
     RUNS = IN_HALVES ? 2 : 1,
     RUN_ROWS = TILE_N / RUNS,
+    RELAYS_ROWS = SPEC.uses_wgmma, /* see relay_rows */
 };
 #define PACKING (wm_packing{SPEC.b_type, SPEC.b_scale_type, SPEC.b_scale_depth})
 
@@ -31,11 +32,6 @@ WM_STATIC_ASSERT(sizeof(control) <= PACKED_CONTROL_BYTES, "the sums would overla
 
 extern __shared__ __align__(1024) char shared_memory[];
 #define CONTROL ((control *)shared_memory)
-
-#ifndef FENCE
-#define FENCE 1
-#endif
-enum { RELAYS_ROWS = SPEC.uses_wgmma && FENCE == 1 };
 
 WM_INLINE u32 address_of(const void *shared) { return (u32)__cvta_generic_to_shared(shared); }
 

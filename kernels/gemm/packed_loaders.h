@@ -48,12 +48,18 @@ WM_INLINE void schedule_tiles(const wm_packed_params *p) {
     }
 }
 
-/* All lanes call it together. */
+/* What is left to load of a tile's weights. */
+typedef struct {
+    const u8 *strips, *headings;
+    u32 octets, gap; /* of each run, and from one run to the next */
+    i32 depth;
+} feed;
+
+/* By one thread on Hopper, and otherwise by a warp. */
 WM_INLINE void load_run(u32 to, ring r, const u8 *from, u32 bytes, bool is_last_use) {
     if constexpr (SPEC.uses_wgmma) {
-        if (elect_one())
-            is_last_use ? bulk_load_last_time(to, full_barrier(r), from, bytes)
-                        : bulk_load(to, full_barrier(r), from, bytes);
+        is_last_use ? bulk_load_last_time(to, full_barrier(r), from, bytes)
+                    : bulk_load(to, full_barrier(r), from, bytes);
     } else {
 #pragma unroll 4
         for (u32 at = lane_index() * 16; at < bytes; at += 32 * 16)
@@ -61,48 +67,54 @@ WM_INLINE void load_run(u32 to, ring r, const u8 *from, u32 bytes, bool is_last_
     }
 }
 
-/* Bytes may land before they are expected. The phase stays open, as its arrival is still due. */
-WM_INLINE void hand_over_runs(ring r, u32 bytes) {
-    if constexpr (SPEC.uses_wgmma) {
-        if (elect_one())
-            barrier_expect(full_barrier(r), bytes);
-    } else {
-        word_loads_hold_if(true, full_barrier(r));
-        arrive_as_warp(full_barrier(r), true);
+WM_INLINE void load_stage(const wm_gemm_params *g, const feed *f, ring r, bool is_first, bool is_last_use) {
+    const u8 *from = f->strips;
+    WM_UNROLL
+    for (i32 team = 0; team < TEAMS; team++) {
+        if (team && team * PACKED_DEPTH < f->depth)
+            from += g->b.col_stride;
+        WM_UNROLL
+        for (u32 run = 0; run < RUNS; run++)
+            load_run(r.stage + FRAME.octets_at + (team * RUNS + run) * (FRAME.octets_bytes / RUNS), r,
+                     from + run * f->gap * OCTET_BYTES, f->octets * OCTET_BYTES, is_last_use);
     }
+    WM_UNROLL
+    for (u32 run = 0; run < RUNS && is_first; run++)
+        load_run(r.stage + FRAME.headings_at + run * (RUN_ROWS / OCTET_ROWS * HEADING_BYTES), r,
+                 f->headings + run * f->gap * HEADING_BYTES, f->octets * HEADING_BYTES, false);
 }
 
+/* Beside the consumers, each of this warp's instructions takes about 6 ns. So it elects and branches once for a stage.
+ */
 WM_INLINE void load_weights(const wm_packed_params *p) {
     const wm_gemm_params *g = &p->gemm;
-    const u32 run_end = (u32)g->schedule.n / RUNS, later_octets = run_end / OCTET_ROWS;
+    const u32 run_end = (u32)g->schedule.n / RUNS;
     if (!STARTS_EARLY)
         wait_for_previous_kernel();
     ring r = ring_from(0);
     for (u32 turn = 0;; turn++) {
         const wm_tile *tile = get_tile(turn);
-        const i32 readers = uniform(tile->readers), depth = uniform(tile->depth), row = uniform(tile->col) / RUNS;
+        const i32 readers = uniform(tile->readers), group = uniform(tile->group), row = uniform(tile->col) / RUNS;
         if (!readers)
             break;
-        const u32 octets = (u32)wm_ceil_div(wm_min(RUN_ROWS, (i32)run_end - row), OCTET_ROWS);
-        const u8 *from = wm_octet_of(&g->b, PACKING, uniform(tile->group), row, uniform(tile->first_k));
-        const u8 *headings = wm_heading_of(&g->b_scale, PACKING, uniform(tile->group), row);
+        feed f = {wm_octet_of(&g->b, PACKING, group, row, uniform(tile->first_k)),
+                  wm_heading_of(&g->b_scale, PACKING, group, row),
+                  (u32)wm_ceil_div(wm_min(RUN_ROWS, (i32)run_end - row), OCTET_ROWS), run_end / OCTET_ROWS,
+                  uniform(tile->depth)};
         release_tile(turn);
         WM_ROLLED
-        for (i32 k = 0; k < depth; k += STAGE_DEPTH, r = next_stage(p, r)) {
+        for (bool is_first = true; f.depth > 0; is_first = false, r = next_stage(p, r)) {
             barrier_wait(empty_barrier(r), r.parity ^ 1);
-            WM_UNROLL
-            for (u32 i = 0; i < TEAMS * RUNS; i++) {
-                load_run(r.stage + FRAME.octets_at + i * (FRAME.octets_bytes / RUNS), r,
-                         from + i % RUNS * later_octets * OCTET_BYTES, octets * OCTET_BYTES, readers == 1);
-                if (i % RUNS == RUNS - 1 && k + (i32)(i / RUNS + 1) * PACKED_DEPTH < depth)
-                    from += g->b.col_stride;
+            if constexpr (!SPEC.uses_wgmma) {
+                load_stage(g, &f, r, is_first, false);
+                word_loads_hold_if(true, full_barrier(r));
+                arrive_as_warp(full_barrier(r), true);
+            } else if (elect_one()) {
+                barrier_expect(full_barrier(r), RUNS * f.octets * (TEAMS * OCTET_BYTES + is_first * HEADING_BYTES));
+                readers == 1 ? load_stage(g, &f, r, is_first, true) : load_stage(g, &f, r, is_first, false);
             }
-            WM_UNROLL
-            for (u32 run = 0; run < RUNS; run++)
-                if (!k)
-                    load_run(r.stage + FRAME.headings_at + run * (RUN_ROWS / OCTET_ROWS * HEADING_BYTES), r,
-                             headings + run * later_octets * HEADING_BYTES, octets * HEADING_BYTES, false);
-            hand_over_runs(r, RUNS * octets * (TEAMS * OCTET_BYTES + (k ? 0 : HEADING_BYTES)));
+            f.strips += TEAMS * g->b.col_stride;
+            f.depth -= STAGE_DEPTH;
         }
     }
     word_loads_finish();

@@ -103,8 +103,6 @@ WM_INLINE void multiply_tile(const wm_packed_params *p, consumer *c, i32 tokens,
     WM_ROLLED
     do {
         barrier_wait(full_barrier(c->r), c->r.parity);
-        if (SPEC.uses_wgmma && FENCE == 2)
-            shared_fence_for_async();
         const u32 stage = c->r.stage;
         WM_UNROLL
         for (i32 slab = 0; slab < SLABS; slab++) {

@@ -1,6 +1,6 @@
 /* Packed 4-bit weights beside BF16 or FP16 rows, on every GPU from Ampere on. */
+#include "plan/cost/packed.h"
 #include "families/parts/tiled.h"
-#include "shared/packed_frame.h"
 
 WM_CONFIG(packed_config, teams, slabs, room, stages);
 
@@ -90,53 +90,6 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
     return c->stream ? wm_plan_stream(problem, tiles, limit, c->teams * PACKED_DEPTH, plan) : NULL;
 }
 
-/* An SM's time for 1024 weights, at the width that holds `rows`. */
-static double step_ns(const wm_packed_spec *s, i32 rows) {
-    const u32 wide_enough = wm_packed_widths(*s) >> (wm_ceil_div(rows, 8) - 1);
-    const double width = 8 * (wm_ceil_div(rows, 8) + __builtin_ctz(wide_enough));
-    const double decoding_ns = s->b_type == TYPE_INT4 ? 12.5 : 15, loading_ns = 45.0 * rows / s->tile_n;
-    return fmax(loading_ns, hypot(decoding_ns, (s->uses_wgmma ? 0.3 : 0.6) * width) *
-                                (s->tile_n * s->teams * s->room < 192 ? 1.2 : 1));
-}
-
-typedef struct {
-    double tile_rows, ns, groups; /* the time is for 1024 weights of each */
-} column;
-
-/* A group's rows are taken to be nearly normal about their mean, as they are if experts are chosen evenly. */
-static column column_of(const wm_problem *p, const wm_packed_spec *s) {
-    static const double SPREADS[] = {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53};
-    const double mean = p->layout == LAYOUT_OFFSETS ? fmin(p->group_rows, (double)p->m / p->groups) : p->group_rows;
-    const double deviation = wm_is_dense(p->layout) || p->groups == p->m ? 0 : sqrt(mean), share = p->groups / 8.0;
-    column sum = {0};
-    for (size_t i = 0; i < WM_COUNT(SPREADS); i++) {
-        const i32 rows = (i32)fmin(p->m, fmax(i == 7, mean + SPREADS[i] * deviation + 0.5)),
-                  cuts = wm_ceil_div(rows, s->tile_m);
-        sum.groups += rows ? share : 0;
-        sum.tile_rows += share * cuts;
-        sum.ns += rows ? share * cuts * step_ns(s, wm_ceil_div(rows, cuts)) : 0;
-    }
-    return sum;
-}
-
-static void cost(const wm_problem *p, const wm_device *device, wm_plan *plan) {
-    const wm_packed_spec *s = (const wm_packed_spec *)plan->spec.values;
-    const column sum = column_of(p, s);
-    const double sms = wm_usable_sms(p, device), tiles = sum.tile_rows * wm_ceil_div(p->n, s->tile_n);
-    const double steps = s->tile_n * (wm_round_up(p->k, s->teams * PACKED_DEPTH) + 64.0) / 1024;
-    const double waves = plan->streamers
-                             ? (floor(tiles / plan->workers) + (double)plan->streamed_tiles / plan->streamers) *
-                                   ceil(plan->workers / sms)
-                             : ceil(tiles / sms);
-    const double sm_ns = waves * steps * sum.ns / sum.tile_rows;
-    const double memory_ns = (wm_bytes_of(p->b, sum.groups * p->n * p->k) + (double)p->groups * p->group_rows * p->n) /
-                             (0.93 * device->memory_gb_per_s);
-    const double adding_ns =
-        plan->streamers ? 2500 + (double)plan->streamers * wm_min(p->m, s->tile_m) * s->tile_n * 2e-3 : 0;
-    plan->estimated_us = (3000 + pow(pow(sm_ns, 6) + pow(memory_ns, 6), 1.0 / 6) + adding_ns) / 1e3;
-    plan->reason = memory_ns > sm_ns ? "bound by memory" : "bound by the SMs";
-}
-
 static wm_status bind(const wm_step *step, const wm_plan *plan, i32 launch, void *argument) {
     (void)launch;
     wm_packed_params *p = argument;
@@ -174,4 +127,4 @@ const wm_family wm_packed_family = {"packed",
                                     .declines = declines,
                                     .candidates = candidates,
                                     .complete = complete,
-                                    .cost = cost};
+                                    .cost = wm_packed_estimate};

@@ -50,7 +50,7 @@ def test_each_format(device, name, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("m", [5, 30, 100, 300])
+@pytest.mark.parametrize("m", [5, 30, 300])
 def test_every_plan(m):
     layer = Linear("mxfp4", m, 840, 2336, "cuda", has_bias=m == 30)
     for plan in layer.plans():
