@@ -12,6 +12,7 @@ enum { ROWS = 200, COLS = 384, SEGMENTS = 40 };
 /* Every tensor of every check, so that one copy moves them all. */
 typedef struct {
     _Alignas(16) uint8_t data[ROWS * COLS];
+    _Alignas(16) uint8_t codes[ROWS * COLS / 2];
     float x[ROWS * COLS], powers[ROWS * 3], scales[2 * COLS];
     int32_t offsets[SEGMENTS + 1], padded[SEGMENTS + 1], words[ROWS];
 } arena;
@@ -41,6 +42,20 @@ static wm_status quantize(wm_tensor place, arena *a, const int32_t *block) {
     return wm_quantize(&args, NULL, NULL);
 }
 
+/* The packed weights take a little over half of `data`. */
+static wm_status pack_weights(wm_tensor place, arena *a, const int32_t *group) {
+    wm_pack_args args = {sizeof args,
+                         0,
+                         tensor(place, a->codes, WM_UINT8, ROWS, COLS / 2),
+                         tensor(place, a->powers, WM_FP32, ROWS, COLS / *group),
+                         .format = WM_INT4,
+                         *group};
+    int64_t bytes;
+    WM_TRY(wm_pack_layout(&args, &bytes, &args.packing));
+    args.packed = tensor(place, a->data, WM_UINT8, (i32)bytes, 0);
+    return wm_pack(&args, NULL, NULL);
+}
+
 static const struct {
     const char *name;
     wm_status (*run)(wm_tensor place, arena *a, const int32_t *sizes);
@@ -49,6 +64,7 @@ static const struct {
     {"pad-offsets", pad_offsets, {4}},      {"pack-scales", pack_scales, {3}},
     {"quantize:1x128", quantize, {1, 128}}, {"quantize:128x128", quantize, {128, 128}},
     {"quantize:128x1", quantize, {128, 1}}, {"quantize:7x300", quantize, {7, 300}},
+    {"pack-weights", pack_weights, {128}},
 };
 
 const char *helper_name(size_t number) { return number < WM_COUNT(HELPERS) ? HELPERS[number].name : NULL; }
@@ -59,6 +75,8 @@ static void fill(arena *a) {
         a->x[i] = (float)next_random(&state) / 0x1p28F - 4;
     for (size_t i = 0; i < WM_COUNT(a->powers); i++)
         a->powers[i] = ldexpf(1, (int)(next_random(&state) % 9) - 4);
+    for (size_t i = 0; i < WM_COUNT(a->codes); i++)
+        a->codes[i] = (uint8_t)next_random(&state);
     for (size_t i = 0; i < SEGMENTS; i++)
         a->offsets[i + 1] = a->offsets[i] + (int32_t)(next_random(&state) % (ROWS / SEGMENTS + 1));
 }

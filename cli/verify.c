@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "four_bit.h"
 #include "shared/elements.h"
 
 enum { SAMPLES = 4096 };
@@ -10,7 +11,8 @@ typedef struct {
     double sum, magnitude, squares; /* of the products, of their magnitudes, and of a's values squared */
 } reference;
 
-static reference reference_at(const wm_gemm_params *p, i32 group, i32 row, i32 col) {
+static reference reference_at(const workload *w, i32 group, i32 row, i32 col) {
+    const wm_gemm_params *p = &w->on_host.steps->params.gemm;
     const wm_schedule *s = &p->schedule;
     wm_tile range = {.depth = s->k};
     if (p->tiling.layout == LAYOUT_K_SHARES)
@@ -26,7 +28,9 @@ static reference reference_at(const wm_gemm_params *p, i32 group, i32 row, i32 c
         for (i32 k = first; k < wm_min(end, first + p->scale_depth); k++) {
             const double a =
                 wm_quantizes_a(p) ? wm_a_value(p, group, row, k, a_scale) : wm_get_wide(&p->a, group, row, k);
-            const double product = scale * a * wm_get_wide(&p->b, group, col, k);
+            const double b = w->given->format ? four_bit_value(w->given, p->a.type, group, col, k)
+                                              : wm_get_wide(&p->b, group, col, k);
+            const double product = scale * a * b;
             r.sum += product;
             r.magnitude += fabs(product);
             r.squares += a * a;
@@ -112,7 +116,7 @@ static wm_status compare_gemm(const workload *w, tally *t) {
         const i32 group = w->row_groups[at], row = (i32)(at % p->schedule.m),
                   col = (i32)(next_random(&state) % (u32)p->schedule.n), place[] = {group, row, col};
         const wm_place in_d = is_conv ? random_place(&w->host.at[D], &state) : (wm_place){group, row, col, 1, 0};
-        const reference r = is_conv ? convolution_at(p, in_d) : reference_at(p, group, row, col);
+        const reference r = is_conv ? convolution_at(p, in_d) : reference_at(w, group, row, col);
         const double expected = wm_result_of(p, in_d, r.sum), actual = wm_load_wide(&p->d, wm_offset_of(&p->d, in_d));
         const double bound = summing * r.magnitude * wm_alpha_of(p, p->scaling) + rounding * (fabs(expected) + 1e-3) +
                              (p->activation || p->c.type || p->bias.type) * 0x1p-20;

@@ -5,6 +5,7 @@
 #include <time.h>
 
 #include "exec/gpu.h"
+#include "four_bit.h"
 
 enum { COLD_BYTES = 160 << 20, MAX_COPIES = 256, MAX_CALLS = 256, TABLE_SIZE = 1 << 12 };
 
@@ -96,11 +97,15 @@ static void route(const wm_shape *shape, int64_t m, workload *w) {
     w->products = (double)w->valid_rows * (double)shape->n * (double)shape->k;
 }
 
+static int64_t experts_of(const wm_shape *shape) { return shape->all_experts ? shape->all_experts : shape->groups; }
+
 /* Each token's experts follow from a random one, so that none is taken twice. */
 static void choose_experts(const workload *w, uint64_t seed) {
+    for (int64_t expert = 0; expert < w->shape->all_experts; expert++)
+        ((int32_t *)w->host.at[EXPERT_MAP].data)[expert] = expert < w->shape->groups ? (int32_t)expert : -1;
     for (int64_t slot = 0, first = 0; slot < w->rows * w->shape->top_k; slot++) {
         first = slot % w->shape->top_k ? first + 1 : next_random(&seed);
-        set_index(w, slot, first % w->shape->groups);
+        set_index(w, slot, first % experts_of(w->shape));
     }
 }
 
@@ -123,7 +128,7 @@ static void fill_with_powers(const wm_tensor *scales, uint64_t *state) {
     }
 }
 
-static wm_status make_host_data(const wm_shape *shape, int64_t m, workload *w) {
+static wm_status fill_tensors(const wm_shape *shape, workload *w) {
     uint64_t state = 1;
     for (int i = 0; i < TENSORS; i++) {
         wm_tensor *t = &w->host.at[i];
@@ -133,26 +138,39 @@ static wm_status make_host_data(const wm_shape *shape, int64_t m, workload *w) {
         const float spread = wm_is_fp8(t->type) && w->host.at[B_SCALE].type ? 120.0F : 1.0F;
         if (t->type && !(t->data = calloc(tensor_bytes(t) + 1, 1)))
             return WM_FAIL(WM_OUT_OF_MEMORY, "out of host memory for a tensor of %zu bytes", tensor_bytes(t));
-        if (is_scale && t->type && (t->type == WM_UINT8 || shape->options.flags & WM_SCALES_ARE_POWERS_OF_TWO))
+        if (t->type && wm_is_packed(shape->b_type) && (i == B || i == B2))
+            WM_TRY(draw_four_bit(shape,
+                                 i == B2     ? shape->k
+                                 : is_layers ? wm_first_rows(shape)
+                                             : shape->n,
+                                 i == B2 ? shape->n : shape->k, t, &state, &w->given[i == B2]));
+        else if (is_scale && t->type && (t->type == WM_UINT8 || shape->options.flags & WM_SCALES_ARE_POWERS_OF_TWO))
             fill_with_powers(t, &state);
         else if (t->type && (i < SQUARES || (i >= B2 && i < PAGES)))
             fill(t, is_scale ? 0.006F : 0, is_scale ? 0.001F : spread / (is_layers ? sqrtf((float)t->shape[2] + 1) : 1),
                  &state);
     }
+    return WM_OK;
+}
+
+static wm_status make_host_data(const wm_shape *shape, int64_t m, workload *w) {
+    WM_TRY(fill_tensors(shape, w));
+    const double matrices = shape->kind != MOE ? 1 : shape->gate == NO_GATE ? 2 : 3;
     const bool has_all_rows = shape->layout == WM_DENSE || shape->layout == WM_K_OFFSETS;
     w->rows = has_all_rows || shape->layout == WM_MASKED ? m * shape->groups : m;
     if (!(w->row_groups = malloc((size_t)(w->rows + 1) * sizeof *w->row_groups)))
         return WM_NO_MEMORY();
-    if (shape->layer && shape->layout != WM_MASKED) {
+    if (shape->kind == MQA_LOGITS || (shape->kind == MOE && shape->layout != WM_MASKED)) {
         memset(w->row_groups, 0, (size_t)w->rows * sizeof *w->row_groups);
         w->valid_rows = w->rows;
-        w->products = (double)w->rows * (double)shape->n * (double)shape->k *
-                      (double)(shape->kind == MOE ? 3 * shape->top_k : shape->keys);
+        w->products = (double)w->rows * (double)shape->n * (double)shape->k * matrices *
+                      (double)(shape->kind == MOE ? shape->top_k : shape->keys) * (double)shape->groups /
+                      (double)experts_of(shape);
         shape->kind == MOE ? choose_experts(w, 0) : fill_ranges(w);
         return WM_OK;
     }
     (has_all_rows ? fill_all_rows : route)(shape, m, w);
-    w->products *= shape->kind == MOE ? 3 : 1;
+    w->products *= matrices;
     if (shape->kind == CONV2D) {
         const int64_t *y = w->host.at[wm_conv_slots_of(shape->conv.pass).y].shape;
         w->products = (double)(y[0] * y[1] * y[2] * y[3]) * (double)shape->conv.channels *
@@ -193,7 +211,7 @@ static wm_status copy_to_gpu(workload *w) {
     const bool is_routed = w->shape->kind == MOE && w->shape->layout != WM_MASKED;
     w->copies[B] = w->copies[B2] = w->copies[TABLE] = needed < MAX_COPIES ? (int)needed : MAX_COPIES;
     w->copies[INDEX] = is_routed
-                           ? (int)fmin(MAX_COPIES, fmax(w->copies[B], 4.0 * (double)w->shape->groups /
+                           ? (int)fmin(MAX_COPIES, fmax(w->copies[B], 4.0 * (double)experts_of(w->shape) /
                                                                           fmax(1, (double)(w->rows * w->shape->top_k))))
                            : 1;
     w->weight_copies = wm_max(w->copies[B], w->copies[INDEX]);
@@ -229,6 +247,8 @@ static wm_status open_workload(const request *r, int64_t m, workload *w) {
                     .host = wm_describe_operands(shape, m, WM_CPU, 0),
                     .run = wm_describe_operands(shape, m, WM_CUDA, index),
                     .weight_copies = 1};
+    if (shape->route.logits_type)
+        return WM_INVALID("--logits is only for plan, compile and lists: bench and tune choose the experts themselves");
     w->host.workspace_bytes = w->run.workspace_bytes = 0;
     WM_TRY(wm_lower_shape(shape, &w->host, &shape->options, (wm_aim){.purpose = TO_PLAN}, &w->on_host));
     const wm_status found = r->uses_cpu ? WM_NO_DEVICE : wm_gpu_get(index, &gpu);
@@ -255,6 +275,8 @@ static void close_workload(workload *w) {
     }
     if (w->is_on_gpu)
         wm_driver_free(w->run.workspace);
+    free_four_bit(&w->given[0]);
+    free_four_bit(&w->given[1]);
     free(w->row_groups);
     wm_driver_leave(w->switched_context);
 }

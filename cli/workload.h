@@ -13,6 +13,7 @@ typedef struct {
     wm_device device;
     wm_operands host, run; /* the same tensors in host memory and where they run */
     wm_call on_host;       /* for the references: lowered with no workspace, and with a list of problems as segments */
+    wm_pack_args given[2]; /* what B and B2 were packed from, if they are */
     int32_t *row_groups;   /* for each row of d, over all groups if they are stacked: its group, or -1 */
     int64_t rows, valid_rows;
     double products;

@@ -81,6 +81,9 @@ static wm_status add_calls(const wm_target *target, wm_shape shape, int64_t m, b
 wm_status make_blueprint(const request *r, blueprint *out) {
     wm_target target;
     wm_shape shape = r->shape;
+    if (wm_is_packed(shape.b_type))
+        return WM_INVALID("`warpmill emit` does not take --b-format %s: 4-bit weights need the library to pack them",
+                          shape.b_format_text);
     if (shape.layer)
         return WM_INVALID("`warpmill emit` does not take %s: it writes one GEMM or convolution", shape.name);
     if (shape.b_format_text)

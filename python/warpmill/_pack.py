@@ -135,6 +135,19 @@ def _for_each_row(scale: Tensor | float, codes: Tensor) -> tuple[Tensor, tuple[i
     )
 
 
+def _layout_of(fields: dict[str, Any]) -> tuple[int, int]:
+    """Only shapes and types count, so plain tensors stand in for any that are fake, meta or a transform's."""
+    import torch
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    answers: list[tuple[int, int]] = []
+    kinds = {name: (t.dtype, [int(size) for size in t.shape]) for name, t in fields.items() if torch.is_tensor(t)}
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        plain = {name: torch.empty((), dtype=kind, device="cpu").expand(shape) for name, (kind, shape) in kinds.items()}
+        _core.pack((0, None, None, (..., None, answers)), **fields | plain)
+    return answers[0]
+
+
 def pack(
     codes: Tensor,
     scales: Tensor,
@@ -156,9 +169,7 @@ def pack(
         raise ValueError(f"codes has shape {list(codes.shape)}: it must be [..., N, K / 2]")
     by_row, global_shape = (None, None) if global_scale is None else _for_each_row(global_scale, codes)
     fields = _fields_of(Unpacked(codes, require_tensor(scales, "scales"), format, zeros, by_row, group))
-    answers: list[tuple[int, int]] = []
-    _core.pack((0, None, None, (..., None, answers)), **fields)
-    size, packing = answers[0]
+    size, packing = _layout_of(fields)
     data = codes.new_empty((*codes.shape[:-2], size))
     _core.pack(NO_OPTIONS, **fields, packed=_stacked(data, 1), packing=packing)
     shape = codes.shape[-2], 2 * codes.shape[-1]

@@ -25,7 +25,7 @@ static wm_tensor matrix(wm_tensor t, int32_t type, int64_t groups, int64_t rows,
 
 static wm_tensor vector(wm_tensor t, int32_t type, int64_t size) { return strided(t, type, 1, &size, (int64_t[]){1}); }
 
-wm_tensor wm_packed(wm_tensor t, int32_t type, int rank, const int64_t *shape) {
+wm_tensor wm_contiguous(wm_tensor t, int32_t type, int rank, const int64_t *shape) {
     t.type = type;
     t.rank = rank;
     for (int i = rank - 1; i >= 0; i--) {
@@ -38,9 +38,11 @@ wm_tensor wm_packed(wm_tensor t, int32_t type, int rank, const int64_t *shape) {
 }
 
 wm_tensor wm_describe_scales(wm_tensor data, wm_format f) {
+    if (!wm_is_fp8(data.type))
+        return (wm_tensor){0};
     data.shape[data.rank - 2] = (data.shape[data.rank - 2] + f.block_rows - 1) / f.block_rows;
     data.shape[data.rank - 1] = (data.shape[data.rank - 1] + f.block_depth - 1) / f.block_depth;
-    return wm_is_fp8(data.type) ? wm_packed(data, f.scale_type, data.rank, data.shape) : (wm_tensor){0};
+    return wm_contiguous(data, f.scale_type, data.rank, data.shape);
 }
 
 /* Channels-last. Sizes that overflow give strides that the library refuses. */

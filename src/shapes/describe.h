@@ -4,8 +4,8 @@
 #include "shapes/shape.h"
 
 enum { A, A_SCALE, B, B_SCALE, D, C, BIAS, SQUARES, INDEX, TABLE, STATUS, GEMM_TENSORS };
-/* A layer also has second weights, the weights of its experts or of its heads, and pages. */
-enum { B2 = GEMM_TENSORS, B2_SCALE, WEIGHTS, PAGES, TENSORS };
+/* A layer also has second weights, the weights of its experts or of its heads, pages, and what it routes by. */
+enum { B2 = GEMM_TENSORS, B2_SCALE, BIAS2, WEIGHTS, PAGES, EXPERT_MAP, LOGITS, RANKING_BIAS, TENSORS };
 
 enum { WM_MOST_EMITTED = 256 }; /* plans, or kernels, in a folder of `warpmill emit` */
 
@@ -28,7 +28,7 @@ typedef struct {
     int64_t workspace_bytes;
 } wm_operands;
 
-/* What the next two functions do for a shape that is not one GEMM. */
+/* What the next two functions do for a shape of layers.c. */
 struct wm_layer_kind {
     void (*describe)(const wm_shape *shape, int64_t m, wm_tensor place, wm_tensor *at);
     wm_status (*lower)(const wm_shape *shape, const wm_operands *x, const wm_options *options, wm_aim aim,
@@ -36,7 +36,7 @@ struct wm_layer_kind {
 };
 
 /* A tensor with no padding, on the device of `t`. */
-wm_tensor wm_packed(wm_tensor t, int32_t type, int rank, const int64_t *shape);
+wm_tensor wm_contiguous(wm_tensor t, int32_t type, int rank, const int64_t *shape);
 
 /* Likewise. They are left out unless `data` is FP8. */
 wm_tensor wm_describe_scales(wm_tensor data, wm_format f);

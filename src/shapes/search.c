@@ -137,6 +137,8 @@ static wm_status add_quantizers(const sweep *w, i32 to) {
 /* The kernels that make a call's inputs, or that take them in another usual form. */
 static wm_status add_helpers(sweep w) {
     const wm_shape *shape = &w.shape;
+    if (wm_is_packed(shape->b_type))
+        WM_TRY(add_spec(w.search, (wm_spec){.family = &wm_pack_family}));
     w.shape.weights_type = shape->d_type; /* Some routers give their weights in the model's own type. */
     if (shape->kind == MOE)
         return visit(&w, shape->m_count ? shape->ms[0] : 1);

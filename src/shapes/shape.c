@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "ops/common/packed.h"
 #include "shapes/layers.h"
 
 static wm_status read_sizes_of_m(const char *text, wm_shape *shape) {
@@ -21,10 +22,13 @@ static wm_status read_sizes_of_m(const char *text, wm_shape *shape) {
 static const wm_choices TYPES = {
     {[WM_E4M3] = "e4m3", "e5m2", "bf16", "fp16", "fp32", "int32", [WM_FP64] = "fp64", "int8", "tf32"},
     "e4m3, e5m2, bf16, fp16, tf32, fp32, fp64, int8 or int32"};
-static const wm_choices INDEX_TYPES = {{[WM_INT32] = "int32", "int64"}, "int32 or int64"};
+static const wm_choices INDICES = {{[WM_INT32] = "int32", "int64"}, "int32 or int64"};
 static const wm_choices ORDERS = {{"nn", "nt", "tn", "tt"}, "nn, nt, tn or tt"};
-static const wm_choices ACTIVATIONS = {{"none", "relu", "leaky-relu", "gelu", "silu", "sigmoid", "tanh", "hardswish"},
-                                       "none, relu, leaky-relu, gelu, silu, sigmoid, tanh or hardswish"};
+static const wm_choices WIDE = {{[WM_BF16] = "bf16", "fp16", "fp32"}, "bf16, fp16 or fp32"};
+static const wm_choices ACTIVATIONS = {
+    {"none", "relu", "leaky-relu", "gelu", "silu", "sigmoid", "tanh", "hardswish", "gelu-tanh", "relu2"},
+    "none, relu, leaky-relu, gelu, silu, sigmoid, tanh, hardswish, gelu-tanh or relu2"};
+static const wm_choices GATES = {{[GATE_IN_HALVES] = "halves", "interleaved", "none"}, "halves, interleaved or none"};
 static const wm_choices SCHEDULES = {{"any", "data-parallel", "split-k", "stream-k"},
                                      "any, data-parallel, split-k or stream-k"};
 static const wm_choices SPLIT_K_MODES = {{"any", "serial", "parallel"}, "any, serial or parallel"};
@@ -36,6 +40,7 @@ void wm_open_shape(wm_shape *shape) {
                         .top_k = -1,
                         .keys = -1,
                         .order = -1,
+                        .activation = -1,
                         .options = WM_INIT(wm_options)};
     shape->conv = (wm_conv_shape){.channels = -1, .size = {-1}, .taps = {-1}, .stride = {1, 1}, .dilation = {1, 1}};
 }
@@ -59,6 +64,21 @@ static wm_status read_conv_flag(wm_words *words, wm_shape *shape) {
     return WM_OK;
 }
 
+static wm_status read_route_flag(wm_words *words, wm_shape *shape) {
+    wm_route_shape *r = &shape->route;
+    const wm_flag flags[] = {
+        {"--logits", .choice = &r->logits_type, &WIDE},
+        {"--ranking-bias", .choice = &r->bias_type, &WIDE},
+        {"--sigmoid", .bits = &r->flags, WM_SIGMOID_SCORES},
+        {"--renormalize", .bits = &r->flags, WM_RENORMALIZE},
+        {"--expert-groups", .pair = r->groups},
+    };
+    char **const word = words->next;
+    WM_TRY(wm_read_flag(flags, WM_COUNT(flags), words));
+    shape->route_flag = words->next == word ? shape->route_flag : *word;
+    return words->next == word ? read_conv_flag(words, shape) : WM_OK;
+}
+
 wm_status wm_read_shape_flag(wm_words *words, wm_shape *shape) {
     const wm_flag flags[] = {
         {"--m", .text = &shape->m_text},
@@ -67,6 +87,7 @@ wm_status wm_read_shape_flag(wm_words *words, wm_shape *shape) {
         {"--groups", .size = &shape->groups},
         {"--expected-m", .size = &shape->expected_m},
         {"--top-k", .size = &shape->top_k},
+        {"--all-experts", .size = &shape->all_experts},
         {"--keys", .size = &shape->keys},
         {"--b-scale-rows", .size = &shape->b_scale_rows},
         {"--b-format", .text = &shape->b_format_text},
@@ -74,7 +95,9 @@ wm_status wm_read_shape_flag(wm_words *words, wm_shape *shape) {
         {"--a-type", .choice = &shape->a_type, &TYPES},
         {"--b-type", .choice = &shape->b_type, &TYPES},
         {"--d-type", .choice = &shape->d_type, &TYPES},
-        {"--index-type", .choice = &shape->index_type, &INDEX_TYPES},
+        {"--bias-type", .choice = &shape->bias_type, &WIDE},
+        {"--gate", .choice = &shape->gate, &GATES},
+        {"--index-type", .choice = &shape->index_type, &INDICES},
         {"--order", .choice = &shape->order, &ORDERS},
         {"--activation", .choice = &shape->activation, &ACTIVATIONS},
         {"--schedule", .choice = &shape->schedule, &SCHEDULES},
@@ -89,10 +112,12 @@ wm_status wm_read_shape_flag(wm_words *words, wm_shape *shape) {
     };
     char **const word = words->next;
     WM_TRY(wm_read_flag(flags, WM_COUNT(flags), words));
-    return words->next == word ? read_conv_flag(words, shape) : WM_OK;
+    return words->next == word ? read_route_flag(words, shape) : WM_OK;
 }
 
 static wm_status read_operation(wm_shape *shape) {
+    static const wm_layer_kind *const LAYERS[] = {
+        [MOE] = &wm_moe_kind, [MQA_LOGITS] = &wm_logits_kind, [PACKED_LINEAR] = &wm_linear_kind};
     static const struct {
         const char *name;
         wm_operation kind;
@@ -112,6 +137,7 @@ static wm_status read_operation(wm_shape *shape) {
         {"conv2d-fprop", CONV2D, WM_FPROP},
         {"conv2d-dgrad", CONV2D, WM_DGRAD},
         {"conv2d-wgrad", CONV2D, WM_WGRAD},
+        {"linear", PACKED_LINEAR, WM_DENSE},
         {"moe", MOE, WM_OFFSETS},
         {"moe-masked", MOE, WM_MASKED},
         {"mqa-logits", MQA_LOGITS, WM_DENSE},
@@ -119,40 +145,45 @@ static wm_status read_operation(wm_shape *shape) {
     for (size_t i = 0; shape->name && i < WM_COUNT(OPERATIONS); i++)
         if (!strcmp(shape->name, OPERATIONS[i].name)) {
             shape->kind = OPERATIONS[i].kind;
-            shape->layer = shape->kind == MOE ? &wm_moe_kind : shape->kind == MQA_LOGITS ? &wm_logits_kind : NULL;
+            shape->layer = LAYERS[shape->kind];
             *(shape->kind == CONV2D ? &shape->conv.pass : &shape->layout) = OPERATIONS[i].layout;
             return WM_OK;
         }
     return WM_INVALID("the operation is \"%s\": it must be fp8-gemm, fp8-contiguous, fp8-offsets, fp8-masked, gemm, "
                       "segment-gemm, contiguous-gemm, masked-gemm, k-grouped-gemm, grouped-gemm, hc-prenorm, "
-                      "conv2d-fprop, conv2d-dgrad, conv2d-wgrad, moe, moe-masked or mqa-logits",
+                      "conv2d-fprop, conv2d-dgrad, conv2d-wgrad, linear, moe, moe-masked or mqa-logits",
                       shape->name ? shape->name : "");
 }
 
 /* Refuses a flag that the operation would ignore. */
 static wm_status check_flags_apply(const wm_shape *shape) {
     const bool is_plain = shape->kind == GEMM || shape->kind == GROUPED_GEMM, is_conv = shape->kind == CONV2D;
-    const bool is_logits = shape->kind == MQA_LOGITS;
+    const bool is_logits = shape->kind == MQA_LOGITS, is_moe = shape->kind == MOE;
+    const bool is_linear = shape->kind == PACKED_LINEAR, is_routed = is_moe && shape->layout != WM_MASKED;
     const struct {
         const char *name;
         bool is_given, applies;
     } flags[] = {
         {shape->conv_flag, shape->conv_flag, is_conv},
+        {shape->route_flag, shape->route_flag, is_routed},
         {"--m", shape->m_text, !is_conv},
         {"--n", shape->n >= 0, !is_conv},
-        {"--groups", shape->groups, !is_conv && (!is_logits || shape->is_paged)},
+        {"--groups", shape->groups, !is_conv && !is_linear && (!is_logits || shape->is_paged)},
         {"--expected-m", shape->expected_m, !is_conv && !is_logits},
         {"--paged", shape->is_paged, is_logits},
         {"--keys", shape->keys >= 0, is_logits},
-        {"--top-k", shape->top_k >= 0, shape->kind == MOE && shape->layout != WM_MASKED},
+        {"--top-k", shape->top_k >= 0, is_routed},
+        {"--all-experts", shape->all_experts, is_routed},
+        {"--gate", shape->gate, is_moe},
+        {"--bias-type", shape->bias_type, is_moe || is_linear},
         {"--order", shape->order >= 0, is_plain},
-        {"--activation", shape->activation, is_plain || is_conv},
+        {"--activation", shape->activation > 0, is_plain || is_conv || is_moe},
         {"--alpha", shape->has_alpha, is_plain || is_conv},
         {"--schedule", shape->schedule, shape->kind == GEMM},
-        {"--b-scale-rows", shape->b_scale_rows != SCALE_BLOCK, shape->kind == FP8_GEMM || shape->kind == MOE},
-        {"--b-format", shape->b_format_text, shape->kind == FP8_GEMM || shape->kind == MOE},
+        {"--b-scale-rows", shape->b_scale_rows != SCALE_BLOCK, shape->kind == FP8_GEMM || is_moe},
+        {"--b-format", shape->b_format_text, shape->kind == FP8_GEMM || is_moe || is_linear},
         {"--index-type", shape->index_type, shape->layout != WM_DENSE && shape->kind != GROUPED_GEMM},
-        {"--bias", shape->has_bias, shape->kind == GEMM || shape->kind == FP8_GEMM || is_conv},
+        {"--bias", shape->has_bias, shape->kind == GEMM || shape->kind == FP8_GEMM || is_conv || is_moe || is_linear},
         {"--accumulate", shape->accumulates, shape->kind != PRENORM_GEMM && !shape->layer},
     };
     for (size_t i = 0; i < WM_COUNT(flags); i++)
@@ -162,25 +193,57 @@ static wm_status check_flags_apply(const wm_shape *shape) {
 }
 
 static wm_status read_b_format(wm_shape *shape) {
-    static const i32 SCALE_TYPES[] = {TYPE_FP32, TYPE_BF16, TYPE_FP16, TYPE_UINT8};
+    static const i32 OF_SCALES[] = {TYPE_FP32, TYPE_BF16, TYPE_FP16, TYPE_UINT8, TYPE_E4M3};
+    const char *given = shape->b_format_text;
+    const char *name = !strcmp(given, "mxfp4") ? "e2m1/1x32/uint8" : !strcmp(given, "nvfp4") ? "e2m1/1x16/e4m3" : given;
     if (shape->b_type || shape->b_scale_rows != SCALE_BLOCK)
         return WM_INVALID("--b-format is given: --b-type and --b-scale-rows must be left out");
-    for (size_t i = 0; i < FORMAT_COUNT * WM_COUNT(SCALE_TYPES); i++) {
+    for (size_t i = 0; i < FORMAT_COUNT * WM_COUNT(OF_SCALES); i++) {
         shape->b_format = wm_formats[i % FORMAT_COUNT];
-        shape->b_format.scale_type = SCALE_TYPES[i / FORMAT_COUNT];
+        shape->b_format.scale_type = OF_SCALES[i / FORMAT_COUNT];
         shape->b_type = shape->b_format.type;
-        if (shape->b_format.block_rows && !strcmp(shape->b_format_text, wm_name_format(shape->b_format).text))
+        const unsigned allowed = wm_is_packed(shape->b_type) ? wm_packed_scale_types(shape->b_format) : SCALE_TYPES;
+        if (shape->b_format.block_rows && allowed & WM_TYPE_BIT(shape->b_format.scale_type) &&
+            !strcmp(name, wm_name_format(shape->b_format).text))
             return WM_OK;
     }
     return WM_INVALID("--b-format is \"%s\": it must be a format with scales, such as e4m3/tensor, e4m3/channel/fp32, "
-                      "e4m3/64x64/bf16 or e4m3/1x32/uint8",
-                      shape->b_format_text);
+                      "e4m3/64x64/bf16, e4m3/1x32/uint8, mxfp4, nvfp4, int4/1x32/bf16 or uint4/1x128/fp16",
+                      given);
+}
+
+static wm_status check_packed_weights(const wm_shape *s) {
+    if (!wm_is_packed(s->b_type))
+        return s->kind == PACKED_LINEAR
+                   ? WM_INVALID("linear needs a --b-format of 4 bits: gemm and fp8-gemm take the other weights")
+                   : WM_OK;
+    if (!s->layer)
+        return WM_INVALID("--b-format is %s: only linear, moe and moe-masked take 4-bit weights", s->b_format_text);
+    if (s->options.flags & WM_SCALES_ARE_POWERS_OF_TWO)
+        return WM_INVALID("--power-of-two-scales does not apply to 4-bit weights");
+    if (s->k % 2 || (s->kind == MOE && s->n % 2))
+        return WM_INVALID("--%c is odd: rows of 4-bit weights are whole bytes", s->k % 2 ? 'k' : 'n');
+    if ((s->kind == MOE ? wm_first_rows(s) : s->n) > LARGEST_PACKED_SIZE || s->k > LARGEST_PACKED_SIZE)
+        return WM_INVALID("--n or --k is too large: 4-bit weights have fewer than 2^24 rows and columns");
+    return WM_OK;
+}
+
+static wm_status check_layer(const wm_shape *s) {
+    if (s->bias_type && !s->has_bias)
+        return WM_INVALID("--bias-type is given: it needs --bias");
+    if (s->route_flag && !s->route.logits_type)
+        return WM_INVALID("%s is given: it needs --logits", s->route_flag);
+    if (s->all_experts && s->all_experts < s->groups)
+        return WM_INVALID("--all-experts is %d: it may not be less than --groups", (int)s->all_experts);
+    if (s->kind == MOE && !s->activation)
+        return WM_INVALID("--activation is none: that of %s must be silu, gelu, gelu-tanh or relu2", s->name);
+    return check_packed_weights(s);
 }
 
 static void choose_defaults(wm_shape *shape) {
     const bool has_fp8_b = shape->kind == FP8_GEMM || shape->layer;
     if (!shape->a_type)
-        shape->a_type = has_fp8_b && shape->kind != MOE ? WM_E4M3 : WM_BF16;
+        shape->a_type = shape->kind == FP8_GEMM || shape->kind == MQA_LOGITS ? WM_E4M3 : WM_BF16;
     if (!shape->b_type)
         shape->b_type = has_fp8_b ? WM_E4M3 : shape->kind == PRENORM_GEMM ? TYPE_TF32 : shape->a_type;
     if (!shape->d_type && shape->layer)
@@ -190,6 +253,10 @@ static void choose_defaults(wm_shape *shape) {
                         : shape->b_type == TYPE_TF32 ? WM_FP32
                         : wm_is_fp8(shape->b_type)   ? WM_BF16
                                                      : shape->b_type;
+    if (!shape->bias_type)
+        shape->bias_type = shape->d_type;
+    if (shape->activation < 0)
+        shape->activation = shape->kind == MOE ? WM_SILU : WM_IDENTITY;
     if (!shape->index_type)
         shape->index_type = WM_INT32;
     if (shape->order < 0)
@@ -223,6 +290,7 @@ wm_status wm_close_shape(const char *operation, wm_shape *shape) {
         return WM_INVALID("--b-scale-rows is %d: it must be 128 or 1", (int)shape->b_scale_rows);
     if (shape->b_format_text)
         WM_TRY(read_b_format(shape));
+    WM_TRY(check_layer(shape));
     choose_defaults(shape);
     return WM_OK;
 }

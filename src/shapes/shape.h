@@ -5,7 +5,7 @@
 
 enum { MAX_SIZES_OF_M = 256 };
 
-typedef enum { FP8_GEMM, GEMM, GROUPED_GEMM, PRENORM_GEMM, CONV2D, MOE, MQA_LOGITS } wm_operation;
+typedef enum { FP8_GEMM, GEMM, GROUPED_GEMM, PRENORM_GEMM, CONV2D, MOE, MQA_LOGITS, PACKED_LINEAR } wm_operation;
 
 /* What a convolution has beside its batch, which is M, and its filters, which are K. Pairs are down and across. */
 typedef struct {
@@ -13,26 +13,37 @@ typedef struct {
     int64_t channels, size[2], taps[2], stride[2], padding[2], dilation[2], split_k_slices;
 } wm_conv_shape;
 
+/* How a layer chooses its experts, if it is given logits. */
+typedef struct {
+    int32_t logits_type, bias_type;
+    uint32_t flags;
+    int64_t groups[2]; /* all of them, and those that a token may choose from */
+} wm_route_shape;
+
+enum { GATE_IN_HALVES = 1, GATE_INTERLEAVED, NO_GATE };
+
 typedef struct wm_layer_kind wm_layer_kind;
 
 typedef struct {
     const char *name; /* of the operation */
     wm_operation kind;
-    const wm_layer_kind *layer; /* NULL if it is one GEMM */
+    const wm_layer_kind *layer; /* NULL if it is one GEMM, on weights that are not packed */
     int32_t layout;             /* of its rows or its K; the problems of GROUPED_GEMM are segments of rows */
     const char *m_text;         /* as it was given, or NULL */
     int64_t ms[MAX_SIZES_OF_M];
     size_t m_count;
     int64_t n, k, groups, expected_m, b_scale_rows, top_k, keys;
+    int64_t all_experts;            /* 0 unless a map says which of them are the `groups` */
     int32_t a_type, b_type, d_type; /* TYPE_TF32 is one too */
-    int32_t index_type, weights_type;
+    int32_t index_type, weights_type, bias_type;
     const char *b_format_text; /* If it is given, b's scales have that format, and lie as a checkpoint has them. */
     wm_format b_format;
     int32_t order; /* bit 1 is set if a is column-major, and bit 0 if b [K, N] is */
-    int32_t activation, schedule;
+    int32_t activation, schedule, gate;
     bool has_bias, has_alpha, accumulates, is_paged;
     wm_conv_shape conv;
-    const char *batch_text, *conv_flag; /* the last is any of a convolution's flags that was given */
+    wm_route_shape route;
+    const char *batch_text, *conv_flag, *route_flag; /* the last two are any such flag that was given */
     wm_options options;
 } wm_shape;
 
@@ -52,6 +63,9 @@ static inline wm_format wm_scales_of_b(const wm_shape *shape) {
 static inline wm_format wm_scales_of_a(const wm_shape *shape) {
     return (wm_format){.block_rows = 1, wm_scale_depth(wm_scales_of_b(shape)), TYPE_FP32};
 }
+
+/* The rows of an expert's first matrix. */
+static inline int64_t wm_first_rows(const wm_shape *shape) { return shape->gate == NO_GATE ? shape->n : 2 * shape->n; }
 
 /* The flag that gives the sizes in `ms`. */
 static inline const char *wm_flag_of_m(const wm_shape *shape) { return shape->kind == CONV2D ? "--batch" : "--m"; }

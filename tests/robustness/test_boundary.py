@@ -29,6 +29,15 @@ def layer(x, w):
     return warpmill.moe(x, (w, w), w, ids, torch.ones_like(ids, dtype=BF16))
 
 
+def packed(w):
+    return warpmill.pack((w[..., ::2].abs() * 40).to(torch.uint8), w[..., :1] / 8, "int4")
+
+
+def packed_layer(x, w):
+    ids, weights = torch.arange(x.shape[0], device=x.device)[:, None] % 2, packed(w)
+    return warpmill.moe(x, weights, weights, ids, torch.ones_like(ids, dtype=BF16)), *weights.unpack()[:2]
+
+
 def logits(x, w):
     ends, q = torch.arange(x.shape[0], device=x.device), w[0, :2].to(E4M3).expand(x.shape[0], 2, 32).contiguous()
     return warpmill.mqa_logits(q, (w[1].to(E4M3), w[0, 0].float()), x[:, :2], ends)
@@ -50,6 +59,8 @@ CALLS = {
     "conv2d_dgrad": lambda x, w: warpmill.conv2d_dgrad((x.shape[0], 2, 7, 7), images(w)[:2], images(x)),
     "conv2d_wgrad": lambda x, w: warpmill.conv2d_wgrad(images(x), (2, 2, 1, 1), images(x)),
     "linear": lambda x, w: warpmill.linear(x, w[0], w[1, 0]),
+    "packed_linear": lambda x, w: warpmill.linear(x, packed(w)[1], w[1, 0]),
+    "packed_moe": packed_layer,
     "route": lambda x, w: warpmill.route(x, 3, bias=w[0, 0], groups=4, top_groups=2),
     "pad_offsets": lambda x, w: warpmill.pad_offsets(halves(x), 4, x.shape[0]),
 }
@@ -200,6 +211,14 @@ def test_transforms_are_refused(name):
             transformed()
 
 
+def test_packing_under_transforms_and_the_compiler():
+    w = inputs()[1]
+    for transform in torch.func.vmap, torch.func.functionalize:
+        with pytest.raises(RuntimeError, match="warpmill"):
+            transform(lambda w: packed(w).data)(w)
+    assert_same(torch.compile(lambda w: packed(w).data, backend="aot_eager")(w), packed(w).data)
+
+
 def test_a_transform_may_hold_a_call_on_constants():
     x, w = inputs()
     expected = warpmill.gemm(x, w[0])
@@ -293,6 +312,8 @@ def test_other_kinds_of_tensor_are_refused(words):
         lambda: warpmill.prenorm_gemm(x, odd),
         lambda: warpmill.quantize(odd),
         lambda: warpmill.column_major_scales(odd),
+        lambda: warpmill.pack(odd, x, "int4"),
+        lambda: warpmill.pack(x.byte(), odd, "int4"),
         lambda: warpmill.route(odd, 1),
         lambda: warpmill.pad_offsets(odd, 4, 4),
         lambda: warpmill.moe(odd, x, x, offsets, x),

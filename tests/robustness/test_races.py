@@ -79,7 +79,8 @@ def test_a_planted_fault_is_noticed(fault, test, words):
 
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize(
-    "name", ["fp8_dense", "fp8_decode", "fp8_ids", "gemm", "lists", "prenorm", "moe", "moe_few", "logits_paged"]
+    "name",
+    ["fp8_dense", "fp8_decode", "fp8_ids", "gemm", "lists", "prenorm", "moe", "moe_few", "packed_moe", "logits_paged"],
 )
 def test_random_delays_in_each_role_change_nothing(name):
     test = f"robustness/test_races.py::test_bits_repeat_while_another_stream_takes_sms_and_bandwidth[{name}]"

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from programs import EMULATION, ROOT, cli, run
+from programs import BUILD, EMULATION, ROOT, cli, run
 
 ARCHITECTURES = ["sm_80", "sm_86", "sm_89", "sm_100a", "sm_103a", "sm_120", "sm_121"]
 
@@ -25,7 +25,8 @@ def test_selftest_runs_each_cards_families(arch):
     hoppers = {"tall", "skinny", "slim", "broad", "share"}
     own = {None: hoppers, "sm_100a": {"tmem"}, "sm_103a": {"tmem"}}.get(arch, set())
     report = cli("selftest", WARPMILL_STAND_IN=arch, WARPMILL_NVRTC_OPTIONS=EMULATION if "tmem" in own else None)
-    assert families_that_passed(report) == {"helper", "mqa", "general", "portable", "shrink", "expand", "stem"} | own
+    everywhere = {"helper", "mqa", "general", "portable", "packed", "shrink", "expand", "stem"}
+    assert families_that_passed(report) == everywhere | own
 
 
 @pytest.mark.gpu
@@ -67,6 +68,11 @@ def test_every_operation_gets_tensor_cores(arch):
         *(f"conv2d-{which} {images}" for which in ("fprop", "dgrad", "wgrad")),
     ]:
         assert "plan      portable:" in cli(f"plan {problem} --arch {arch}")
+    for layer, gemms in ("linear", 1), ("moe --groups 4", 2):
+        text = run(
+            BUILD / "warpmill", *f"plan {layer} --m 1,512 --n 512 --k 512 --b-format mxfp4 --arch {arch}".split()
+        )
+        assert text.count("plan      packed:") == 2 * gemms
 
 
 def test_info_and_the_docs_say_the_same_of_each_card():

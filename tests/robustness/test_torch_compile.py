@@ -1,5 +1,6 @@
 """Every operation in one graph for all M, and its operator under `opcheck`."""
 
+import four_bit
 import pytest
 import torch
 from oracle import BF16, E4M3, FP32, same_bits
@@ -25,6 +26,22 @@ def layer(x, w):
     ids = x[:, :3].abs().argsort(stable=True)[:, :2]
     w1, w2 = warpmill.quantize(w[:, :K], (128, 128)), warpmill.quantize(w[:, :K, :128], (128, 128))
     return warpmill.moe(x, w1, w2, ids, x[:, :2], limit=7.0)
+
+
+PACKED = {}
+
+
+def pack_for(device):
+    """That is done as a model is loaded, and so outside any graph."""
+    random = torch.Generator().manual_seed(0)
+    drawn = (four_bit.drawn(random, "mxfp4", 3, *shape, size=2**-6, device=device) for shape in ((64, K), (K, 32)))
+    w1, w2 = (w.pack() for w in drawn)
+    PACKED[device] = w1, w2, w1[0]
+
+
+def packed_layers(x, w):
+    w1, w2, dense = PACKED[x.device.type]
+    return warpmill.linear(warpmill.moe(x, w1, w2, logits=x[:, :3], top_k=2, interleaved=True), dense, w[0, 0, :64])
 
 
 def drop_in(x, w):
@@ -70,6 +87,7 @@ CALLS = {
     "scales": scales,
     "conv2d": convolutions,
     "moe": layer,
+    "packed": packed_layers,
     "mqa_logits": logits,
     "deep_gemm": drop_in,
     "deep_gemm_logits": drop_in_logits,
@@ -95,6 +113,7 @@ def compiled(function, device, backend=None):
 @pytest.mark.parametrize("name", CALLS)
 def test_one_graph_serves_every_m(device, name):
     function, counter = compiled(CALLS[name], device)
+    pack_for(device)
     for m in 9, 45, 300:
         x, w = inputs(m, device)
         torch._dynamo.mark_dynamic(x, 0)
@@ -151,6 +170,8 @@ def test_opcheck(device, monkeypatch):
             "mqa_logits",
         ):
             CALLS[name](*inputs(9, device))
+        pack_for(device)
+        PACKED[device][0].unpack()
     assert len(recorder.calls) == len(_core.FIELDS)
     # opcheck looks for changed inputs with allclose, which torch lacks for FP8.
     allclose = torch.allclose

@@ -10,6 +10,7 @@ from oracle import bits, ceil_div, relaid, same_bits
 
 each_operation = pytest.mark.parametrize("name", OPERATIONS)
 STATED_LIMITS = r"^(q|keys) has odd strides|^logits has stride|^(index|weight_index) has stride"
+PACKED_LIMIT = r"^(b|w1|w2|packed) has .*: each packed matrix must be contiguous"
 FAR = 2**32 + 2**20
 MAP_NORESERVE = 0x4000
 
@@ -25,8 +26,8 @@ def assert_same_through(call, name, view):
             call.launch(plan, **{name: view})
             bits(own).copy_(bits(view))
             assert same_bits(call.memory, expected), f"{name} in strides {view.stride()}, plan {plan}"
-    except NotImplementedError as refusal:
-        if not re.search(STATED_LIMITS, str(refusal)):
+    except (NotImplementedError, ValueError) as refusal:
+        if not re.search(PACKED_LIMIT if isinstance(refusal, ValueError) else STATED_LIMITS, str(refusal)):
             raise
         assert same_bits(call.memory, call.before)
 

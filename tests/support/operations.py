@@ -4,17 +4,19 @@ Those compare a call with itself, undisturbed; each operation's own tests judge 
 plan gives the same bits. The last element along each dimension of each tensor is used, unless it is padding.
 """
 
+import dataclasses
 import functools
 import itertools
 import re
 
+import four_bit
 import torch
 from oracle import BF16, E4M3, FP16, FP32, bits, ceil_div, pack, same_bits
 from torch.utils import _pytree as tree
 
 import warpmill
 from warpmill._torch import library
-from warpmill._types import NO_OPTIONS
+from warpmill._types import NO_OPTIONS, UNPACK
 
 N, K = 264, 640
 GAP_BYTES = 1024
@@ -175,6 +177,52 @@ def _linear(d):
     return warpmill.linear, {"x": d.activations(m, K), "w": w, "bias": d.values(BF16, N), "out": blank(BF16, m, N)}
 
 
+def _on_bytes(function, arguments, **weights):
+    """The bytes of packed weights become tensors of the call."""
+
+    def call(**given):
+        return function(**given | {name: dataclasses.replace(w, data=given[name]) for name, w in weights.items()})
+
+    return call, arguments | {name: w.data for name, w in weights.items()}
+
+
+def _packed_linear(d):
+    m, w = 40 * d.size, four_bit.drawn(d.random, "int4_64_zeros", 136, K).pack()
+    operands = {"x": d.values(BF16, m, K), "bias": d.values(BF16, 136), "out": blank(BF16, m, 136)}
+    return _on_bytes(warpmill.linear, operands, w=w)
+
+
+def _packed_moe(d):
+    """One weight in each row of w1 keeps g and u exact, whether or not they are rounded."""
+    function, arguments = _moe(False, d)
+    w1, w2 = four_bit.drawn(d.random, "mxfp4", 3, 64, 384), four_bit.drawn(d.random, "mxfp4", 3, 384, 32)
+    ones = torch.tensor([0x02, 0x0A, 0x20, 0xA0], dtype=torch.uint8)[d.integers(0, 4, 3, 64, 1)]
+    w1.codes.copy_(ones * (torch.arange(192) == d.integers(0, 192, 3, 64, 1)))
+    arguments |= {"bias1": d.powers(3, 64), "bias2": d.powers(3, 384), "interleaved": True, "power_of_two": False}
+    return _on_bytes(function, arguments, w1=w1.pack(), w2=w2.pack())
+
+
+def _pack_weights(unpacks, d):
+    w = four_bit.drawn(d.random, "nvfp4" if unpacks else "int4_64_zeros", 2, 21 * d.size, 160)
+    packed, names = w.pack(), ("codes", "scales", "global_scale" if unpacks else "zeros")
+    fields = {"format": 2 if unpacks else 3, "group": w.group, "packing": packed.packing}
+
+    def pack_into(out, **given):
+        if out is None:
+            return w._replace(**given).pack().data
+        return library().pack(NO_OPTIONS, **given, packed=out, **fields)
+
+    def unpack_into(data, out):
+        if out is None:
+            return [t for t in dataclasses.replace(packed, data=data).unpack() if torch.is_tensor(t)]
+        return library().unpack(NO_OPTIONS, **dict(zip(names, out, strict=True)), packed=data, flags=UNPACK, **fields)
+
+    given = {name: getattr(w, name) for name in names}
+    if unpacks:
+        return unpack_into, {"data": packed.data, "out": [blank(t.dtype, *t.shape) for t in given.values()]}
+    return pack_into, given | {"out": blank(torch.uint8, *packed.data.shape)}
+
+
 def _logits(is_paged, d):
     m, keys = 6 * d.size, (10, 32) if is_paged else (320,)
     index = {"ends": d.integers(200, 321, m), "starts": d.integers(0, 150, m)}
@@ -236,6 +284,8 @@ _GEMMS = {
     "moe_logits": functools.partial(_moe_for_few, True),
     "moe_with_biases": _moe_with_biases,
     "linear": _linear,
+    "packed_linear": _packed_linear,
+    "packed_moe": _packed_moe,
     "moe_masked": functools.partial(_moe, True),
 }
 OPERATIONS = _GEMMS | {
@@ -243,6 +293,8 @@ OPERATIONS = _GEMMS | {
     "logits_paged": functools.partial(_logits, True),
     **{f"quantize_{r}x{c}": functools.partial(_quantize, (r, c)) for r, c in [(1, 128), (128, 128), (128, 1), (5, 7)]},
     "pack": _pack,
+    "pack_weights": functools.partial(_pack_weights, False),
+    "unpack_weights": functools.partial(_pack_weights, True),
     "route": _route,
     "pad_offsets": _pad_offsets,
 }

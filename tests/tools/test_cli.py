@@ -67,6 +67,9 @@ def test_plans_of_the_other_operations(problem, words):
         "masked-gemm --m 40 --groups 4 --expected-m 9",
         "grouped-gemm --m 300 --groups 5 --order nn --activation relu",
         "k-grouped-gemm --m 72 --groups 3 --d-type fp32 --index-type int64",
+        "linear --m 3 --b-format mxfp4",
+        "linear --m 70 --b-format nvfp4 --a-type fp16 --bias --bias-type fp32",
+        "linear --m 17 --b-format uint4/1x64/fp16 --d-type fp32 --bias",
         "hc-prenorm --m 13",
         "hc-prenorm --m 70 --groups 4",
     ],
@@ -85,6 +88,7 @@ LAYERS = {
     "moe --m 300 --n 72 --k 200 --groups 3 --top-k 2 --b-type bf16": "dispatch broad gate broad combine",
     "moe --m 9 --n 96 --k 384 --groups 6 --b-format e4m3/1x32/uint8": "dispatch skinny gate skinny combine",
     "moe-masked --m 40 --n 128 --k 256 --groups 4 --expected-m 9": "gate skinny gate skinny",
+    "moe --m 300 --n 72 --k 200 --groups 3 --b-type bf16 --gate none --activation relu2 --bias": "dispatch broad gate broad combine",
     "mqa-logits --m 5 --n 32 --k 128 --keys 300": "mqa",
     "mqa-logits --m 2 --n 64 --k 64 --keys 200 --paged --groups 3": "mqa",
 }
@@ -102,6 +106,27 @@ def test_bench_of_a_layer(device, layer):
     text = cli(f"bench {layer} --device {device}")
     assert float(re.search(r"error +(\S+)", text)[1]) < (0.06 if "moe" in layer and "bf16" not in layer else 0.01)
     assert float(re.search(r"speed +(\S+) us", text)[1]) > 0
+
+
+PACKED_LAYERS = [
+    "moe --m 9 --n 96 --k 352 --groups 4 --top-k 2 --b-format mxfp4 --bias --bias-type fp32 --gate interleaved",
+    "moe --m 70 --n 64 --k 256 --groups 3 --all-experts 6 --top-k 4 --b-format int4/1x64/bf16 --activation gelu-tanh",
+    "moe-masked --m 20 --n 160 --k 256 --groups 3 --b-format uint4/1x128/fp16 --a-type fp16",
+]
+
+
+@pytest.mark.parametrize("layer", PACKED_LAYERS)
+def test_a_layer_of_4_bits(device, layer):
+    assert cli(f"plan {layer} --arch sm_90a").count("\nplan      packed:") == 2
+    assert 0 < float(re.search(r"error +(\S+)", cli(f"bench {layer} --device {device}"))[1]) < 0.01
+
+
+@pytest.mark.gpu
+def test_tune_of_4_bits(tmp_path):
+    layer, file = "linear --m 8 --n 512 --k 1024 --b-format", {"WARPMILL_TUNING_FILE": tmp_path / "file"}
+    assert "saved in" in cli(f"tune {layer} mxfp4", **file)
+    assert "measured fastest" in cli(f"plan {layer} mxfp4", **file)
+    assert "measured fastest" not in cli(f"plan {layer} nvfp4", **file)
 
 
 @pytest.mark.gpu
@@ -131,6 +156,18 @@ def test_tune_of_a_layer(tmp_path):
         (f"plan {DECODE} --b-format e4m3/tensor --b-type e5m2", "--b-type and --b-scale-rows must be left out"),
         ("plan gemm --m 1 --n 1 --k 1 --b-format e4m3/tensor", "--b-format does not apply to gemm"),
         (f"emit {DECODE} --b-format e4m3/tensor --name a --out a", "does not take --b-format"),
+        ("emit linear --m 1 --n 8 --k 32 --b-format mxfp4 --name a --out a", "not take --b-format mxfp4: 4-bit"),
+        (f"plan {DECODE} --b-format nvfp4", "only linear, moe and moe-masked take 4-bit weights"),
+        ("plan linear --m 1 --n 8 --k 32", "linear needs a --b-format of 4 bits"),
+        ("plan linear --m 1 --n 8 --k 32 --b-format e2m1/1x32/bf16", '--b-format is "e2m1/1x32/bf16"'),
+        ("plan linear --m 1 --n 8 --k 33 --b-format mxfp4", "--k is odd"),
+        ("plan linear --m 1 --n 8 --k 32 --b-format mxfp4 --a-type e4m3", "a has type E4M3"),
+        ("plan moe --m 1 --n 8388608 --k 32 --groups 1 --b-format mxfp4", "--n or --k is too large"),
+        ("plan moe --m 1 --n 8 --k 8 --groups 2 --bias-type fp32", "it needs --bias"),
+        ("plan moe --m 1 --n 8 --k 8 --groups 2 --sigmoid", "--sigmoid is given: it needs --logits"),
+        ("plan moe --m 1 --n 8 --k 8 --groups 2 --activation none", "--activation is none"),
+        ("plan moe --m 1 --n 8 --k 8 --groups 2 --all-experts 1", "may not be less than --groups"),
+        ("bench moe --m 1 --n 8 --k 8 --groups 2 --logits bf16", "--logits is only for plan"),
         (f"emit {DECODE} --a-type fp16 --name a --out a", "--a-type is fp16"),
         (f"plan {DECODE} --order nn", "--order does not apply to fp8-gemm"),
         ("plan gemm --m 1 --n 1 --k 1 --activation swish", '--activation is "swish": it must be none, relu'),

@@ -5,6 +5,7 @@ registers that the planner allows it. WARPMILL_TEST_ALL_KERNELS=1 compiles every
 """
 
 import dataclasses
+import functools
 import os
 import re
 from collections import defaultdict
@@ -14,6 +15,7 @@ import cases
 import conv_cases
 import conv_oracle
 import formats
+import four_bit
 import gemm_cases
 import gemm_oracle
 import moe_oracle
@@ -21,7 +23,7 @@ import mqa_oracle
 import prenorm_oracle
 import pytest
 import torch
-from oracle import BF16, Case, Problem
+from oracle import BF16, FP16, Case, Problem
 from programs import BUILD, EMULATION, ROOT, cli, run
 
 import warpmill
@@ -225,19 +227,49 @@ def test_a_gemm_that_scales_its_columns_and_gates(activation):
     assert not faults(kernel.log)
 
 
+def packed_call(name, kind, m, is_layer):
+    random = torch.Generator().manual_seed(0)
+    x, w = torch.empty(m, 256, dtype=kind), four_bit.drawn(random, name, 2, 256, 256).pack()
+    if not is_layer:
+        return functools.partial(warpmill.linear, x, w[0], x[0])
+    w2, ids = four_bit.drawn(random, name, 2, 256, 128).pack(), torch.zeros(m, 1, dtype=torch.int32)
+    return functools.partial(warpmill.moe, x, w, w2, ids, ids.float(), bias1=x[:2], interleaved=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "m", "is_layer", "setting", "arch"),
+    [
+        ("mxfp4", BF16, 512, True, "slabs=2", "sm_90a"),
+        ("nvfp4", FP16, 512, False, "slabs=1", "sm_90a"),
+        ("int4_32", BF16, 64, True, "room=2", "sm_90a"),
+        ("int4_128_zeros_fp16", BF16, 32, False, "teams=[2-4]", "sm_90a"),
+        ("int4_32_zeros_fp16", FP16, 64, False, "stream=[12]", "sm_90a"),
+        ("mxfp4", BF16, 64, True, "", "sm_80"),
+    ],
+    ids=str,
+)
+def test_packed_weights(name, kind, m, is_layer, setting, arch):
+    """In the largest tile that has the setting."""
+    call = packed_call(name, kind, m, is_layer)
+    names = [plan.name for plan in warpmill.plans(call, arch=arch) if re.match(f"packed:.*{setting}", plan.name)]
+    plan = max(sorted(names), key=lambda plan: form_of(plan)[1] * form_of(plan)[2])
+    assert not faults(warpmill.precompile(call, plan=plan, arch=arch).log), plan
+
+
 SMALL_KERNELS = """fp8-offsets --groups 2 --m 8 --n 64 --k 128
 grouped-gemm --groups 2 --m 8 --n 64 --k 64
 gemm --m 64 --n 64 --k 65536 --accumulate --activation gelu --schedule stream-k
 gemm --m 64 --n 64 --k 65536 --a-type fp64 --schedule stream-k
 moe --groups 2 --m 80 --n 128 --k 128
 moe --groups 2 --m 80 --n 128 --k 128 --a-type e4m3
-moe --groups 2 --m 80 --n 128 --k 128 --a-type fp16 --b-type fp16"""
+moe --groups 2 --m 80 --n 128 --k 128 --a-type fp16 --b-type fp16
+linear --m 8 --n 64 --k 128 --b-format mxfp4"""
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
 def test_the_kernels_that_do_no_gemm(arch):
     log = run(BUILD / "tests/c/kernels_of", arch, SMALL_KERNELS)
-    assert len(set(re.findall(r"^(\w+): ", log, re.MULTILINE))) == 8
+    assert len(set(re.findall(r"^(\w+): ", log, re.MULTILINE))) == 9
     assert not faults(log)
 
 

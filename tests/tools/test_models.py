@@ -188,9 +188,10 @@ def compressed(*groups, targets=("Linear",), **more):
         (compressed({"strategy": "channel", "type": "int"}), HALF, True),
         ({"quant_method": "fbgemm_fp8"}, CHANNELS, False),
         ({"quant_method": "modelopt", "quant_algo": "FP8"}, TENSORS, False),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, HALF, True),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, HALF, True),
         ({"global_quant_config": {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_channel"}}}, CHANNELS, False),
-        ({"quant_method": "mxfp4"}, HALF, True),
+        ({"quant_method": "gptq", "bits": 8}, HALF, True),
+        ({"quant_method": "awq", "group_size": 16}, HALF, True),
         ("awq", HALF, True),
     ],
 )
@@ -259,7 +260,7 @@ def test_a_models_bundle_has_the_kernels_of_its_checkpoints_format(scheme, serve
         ({"per_layer_config": {"1": {"intermediate_size": 8}}}, '"intermediate_size" was not understood'),
         ({"layer_types": ["mamba"]}, "it leaves out linear attention"),
         ({"torch_dtype": "float32"}, 'dtype is "float32"'),
-        ({"expert_dtype": "fp4"}, 'expert_dtype is "fp4"'),
+        ({"expert_dtype": "fp6"}, 'expert_dtype is "fp6"'),
     ],
 )
 def test_other_keys(keys, words, tmp_path):

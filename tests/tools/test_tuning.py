@@ -166,6 +166,18 @@ def test_an_entry_for_fp32_scales_serves_others_that_have_none(tmp_path):
     assert read(STORED.with_name("format_2.tuning"), FP8, BF16_SCALES=1).startswith("tuned skinny:16x64,split=3,")
 
 
+@pytest.mark.parametrize(
+    ("layer", "plan"), [("linear", "packed:16x128"), ("moe --groups 4", "packed:16x128;packed:16x128")]
+)
+def test_formats_of_4_bits_have_their_own_entries(tmp_path, layer, plan):
+    formats = ["mxfp4", "nvfp4", "int4/1x32/bf16", "int4/1x32/fp16", "int4/1x128/bf16", "uint4/1x32/bf16"]
+    for name in [*formats, "mxfp4 --a-type fp16"]:
+        shape = f"{layer} --m 16 --n 512 --k 512 --b-format {name}"
+        assert "tuned" not in read(tmp_path / "file", shape, status=None)
+        save(tmp_path / "file", shape, plan)
+        assert read(tmp_path / "file", shape).count("tuned packed:16x128") == plan.count("packed")
+
+
 def test_layouts_have_their_own_entries(tmp_path):
     sizes = "--m 512 --n 512 --k 512 --groups 4 --expected-m 100"
     for tuned, other in itertools.permutations(["segment-gemm", "contiguous-gemm", "masked-gemm"], 2):

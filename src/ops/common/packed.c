@@ -8,6 +8,12 @@ enum { LAYOUT_VERSION = 1 };
 enum { K_AT = 24, SCALE_TYPE_AT = 48, FORMAT_AT = 52, VERSION_AT = 58 }; /* bits; N comes first */
 _Static_assert(FORMAT_MXFP4 == 20 && FORMAT_COUNT <= 1 << (VERSION_AT - FORMAT_AT), "see LAYOUT_VERSION");
 
+unsigned wm_packed_scale_types(wm_format format) {
+    return format.number == FORMAT_MXFP4   ? WM_TYPE_BIT(WM_UINT8)
+           : format.number == FORMAT_NVFP4 ? WM_TYPE_BIT(WM_E4M3)
+                                           : WIDE_TYPES;
+}
+
 int64_t wm_packing_number(wm_format format, i32 n, i32 k) {
     return n | (i64)k << K_AT | (i64)format.scale_type << SCALE_TYPE_AT | (i64)format.number << FORMAT_AT |
            (i64)LAYOUT_VERSION << VERSION_AT;
@@ -29,11 +35,8 @@ static wm_status read_format(const char *name, u64 packing, wm_format *format) {
     const u64 number = packing >> FORMAT_AT & 63;
     *format = wm_formats[number < FORMAT_COUNT ? number : 0];
     format->scale_type = (i32)(packing >> SCALE_TYPE_AT & 15);
-    const unsigned scale_types = format->number == FORMAT_MXFP4   ? WM_TYPE_BIT(WM_UINT8)
-                                 : format->number == FORMAT_NVFP4 ? WM_TYPE_BIT(WM_E4M3)
-                                                                  : WIDE_TYPES;
     if (packing >> VERSION_AT == LAYOUT_VERSION && wm_is_packed(format->type) &&
-        WM_TYPE_BIT(format->scale_type) & scale_types)
+        WM_TYPE_BIT(format->scale_type) & wm_packed_scale_types(*format))
         return WM_OK;
     return WM_INVALID("%s has the packing %#" PRIx64
                       ": it must be what this version's wm_pack_layout gave. Pack the weights again",

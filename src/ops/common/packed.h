@@ -4,6 +4,9 @@
 
 enum { LARGEST_PACKED_SIZE = (1 << 24) - 1 };
 
+/* A bit for each type that its scales may have. */
+unsigned wm_packed_scale_types(wm_format format);
+
 /* For weights [N, K], whose format has its scales' type. */
 int64_t wm_packing_number(wm_format format, i32 n, i32 k);
 int64_t wm_packed_bytes(wm_format format, i32 n, i32 k);

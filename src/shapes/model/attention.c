@@ -143,6 +143,7 @@ static void add_kimi_delta(wm_model *m, const char *all_heads, const char *head_
 /* DeepSeek-V3.2's or V4's, which every GPU has whole. */
 static void add_indexer(wm_model *m, int64_t heads) {
     const int64_t depth = wm_size(m, "index_head_dim", REQUIRED);
+    m->part = ATTENTION_PART;
     wm_add_linear(m, heads * depth, wm_size(m, "q_lora_rank", m->hidden), false);
     if (wm_key(m, "o_lora_rank"))
         wm_add_half_linear(m, 2 * depth, m->hidden, false);
@@ -151,12 +152,15 @@ static void add_indexer(wm_model *m, int64_t heads) {
     wm_add_half_linear(m, heads, m->hidden, false);
     wm_add_line(m, "mqa-logits", 0, heads, depth, "");
     wm_add_line(m, "mqa-logits --paged", 0, heads, depth, "");
+    m->part = OTHER_PART;
 }
 
 void wm_add_attention(wm_model *m) {
     if (!(m->traits & OWN_ATTENTION)) {
+        m->part = ATTENTION_PART;
         add_softmax_attention(m);
         add_variants(m);
+        m->part = OTHER_PART;
     }
     const char *nested = wm_key(m, "linear_attn_config"), *heads = wm_json_member(nested, "num_heads");
     const char *flat = wm_key(m, "linear_num_heads"), *layers = wm_key(m, "layer_types");

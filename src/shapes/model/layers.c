@@ -18,15 +18,18 @@
     "shared_experts_intermediate_size share_expert_dim share_expert_dims"
 #define INNER "text_config thinker_config llm_config language_config"
 
-static void add_feed_forward(wm_model *m, const char *what, int64_t whole_width) {
-    const int64_t width = wm_share(m, what, whole_width);
+static void add_feed_forward(wm_model *m, wm_part part, int64_t whole_width) {
+    const int64_t width =
+        wm_share(m, part == SHARED_PART ? "the shared experts' width" : "intermediate_size", whole_width);
     const bool has_bias = wm_is_on(m, "mlp_bias use_bias", false);
     if (!width)
         return;
+    m->part = part;
     if (!(m->traits & UNGATED))
         wm_add_linear(m, 2 * width, m->hidden, has_bias);
     wm_add_linear(m, width, m->hidden, has_bias);
     wm_add_linear(m, m->hidden, width, has_bias);
+    m->part = OTHER_PART;
 }
 
 /* In a model with experts. It has them unless a key says otherwise. */
@@ -74,7 +77,7 @@ static void add_sparse_layers(wm_model *m, int64_t experts) {
     const bool lacks_shared = m->traits & SHARED && !wm_has_key(m, SHARED_WIDTH);
     const int64_t shared = (lacks_shared ? wm_usual_size : wm_size)(m, SHARED_EXPERTS, 0);
     const int64_t routed_shared = wm_is_on(m, "shared_expert_sink", false) ? shared : 0; /* which then stay apart */
-    add_feed_forward(m, "the shared experts' width",
+    add_feed_forward(m, SHARED_PART,
                      wm_size(m, SHARED_WIDTH, routed_shared || m->traits & ALSO_DENSE ? width : shared * width));
     if (m->traits & SHARED_GATE)
         wm_add_half_linear(m, 1, m->hidden, false);
@@ -85,7 +88,7 @@ static void add_sparse_layers(wm_model *m, int64_t experts) {
     const bool has_width = !is_wide || wm_key(m, "mlp_layer_types first_k_dense_replace");
     const int64_t dense = wm_size(m, DENSE_WIDTH, has_width ? wm_size(m, WIDTH, 0) : 0);
     if (has_dense_layers(m))
-        add_feed_forward(m, "intermediate_size", dense);
+        add_feed_forward(m, DENSE_PART, dense);
     if (!dense && has_dense_layers(m) && wm_key(m, "mlp_layer_types first_k_dense_replace mlp_only_layers"))
         wm_size(m, WIDTH, REQUIRED);
 }
@@ -103,7 +106,7 @@ static void add_dense_layers(wm_model *m) {
     if (m->expert_parallel > 1)
         REFUSE(m, "ep is %" PRId64 ": it must be 1, as the model has no experts", m->expert_parallel);
     const int64_t width = wm_size(m, SHARED_WIDTH, 0);
-    add_feed_forward(m, "intermediate_size", width && m->traits & WIDE_EXPERTS ? width : wm_size(m, WIDTH, REQUIRED));
+    add_feed_forward(m, DENSE_PART, width && m->traits & WIDE_EXPERTS ? width : wm_size(m, WIDTH, REQUIRED));
 }
 
 static void add_layers(wm_model *m) {
@@ -117,14 +120,18 @@ static void add_layers(wm_model *m) {
     else
         add_dense_layers(m);
     if (wm_is_on(m, "use_double_wide_mlp", false))
-        add_feed_forward(m, "intermediate_size", 2 * wm_size(m, WIDTH, REQUIRED));
-    wm_key(m, "top_k_experts"); /* The number that a token takes is in no shape. */
+        add_feed_forward(m, DENSE_PART, 2 * wm_size(m, WIDTH, REQUIRED));
+    wm_key(m, "top_k_experts"); /* Only the shapes of 4-bit experts have the number that a token takes. */
 
     const int64_t words = wm_usual_size(m, "vocab_size", 0);
     const int64_t outputs = m->traits & GATE_BY_VALUE ? wm_size(m, "unpadded_vocab_size", words) : words;
-    if (outputs)
-        wm_add_half_linear(m, (outputs - 1) / m->tensor_parallel + 1, m->hidden,
-                           wm_is_on(m, "lm_head_bias use_bias", false));
+    if (outputs) {
+        const int64_t rows = (outputs - 1) / m->tensor_parallel + 1;
+        const bool has_bias = wm_is_on(m, "lm_head_bias use_bias", false);
+        m->part = HEAD_PART;
+        wm_add_half_linear(m, rows, m->hidden, has_bias);
+        wm_add_packed_linear(m, rows, m->hidden, has_bias);
+    }
     if (wm_size(m, "num_nextn_predict_layers num_mtp_layers mtp_num_hidden_layers", 0))
         wm_add_half_linear(m, m->hidden, 2 * m->hidden, false); /* A draft layer joins a state and an embedding. */
     const int64_t streams = m->traits & OWN_STREAMS ? 0 : wm_size(m, "hc_mult", 0);
@@ -157,13 +164,11 @@ static void open_language_model(wm_model *m, const char *object, bool uses_fp8) 
         wm_note(m, "dtype is %.*s, which was taken as bfloat16", SHOWN(type));
     if (scheme)
         wm_read_quantization(m, scheme);
+    wm_read_expert_type(m, scheme);
     if (uses_fp8 || !scheme) {
         m->linear_forms |= uses_fp8 ? BY_BLOCK : IN_16_BITS;
         m->expert_forms |= uses_fp8 ? BY_BLOCK : IN_16_BITS;
     }
-    const char *expert_type = wm_key(m, "expert_dtype");
-    if (expert_type && !wm_json_is(expert_type, "fp8"))
-        wm_note(m, "expert_dtype is %.*s, but experts are listed in the form of the other weights", SHOWN(expert_type));
 }
 
 wm_status wm_list_layers(const char *json, const wm_deployment *deployment, wm_text *list) {

@@ -28,6 +28,8 @@ enum {
     OWN_INDEXER = 1 << 19,
     OWN_ROUTER = 1 << 20,
     OWN_STREAMS = 1 << 21,
+    INTERLEAVED = 1 << 22, /* the rows of its experts' gates and ups */
+    FP4_EXPERTS = 1 << 23, /* by vLLM's default, beside FP8 */
 };
 
 /* The forms that a layer's weights may have. */
@@ -43,6 +45,9 @@ enum {
     IN_MXFP8 = 1 << 8,
 };
 
+/* The parts of a model that a scheme of 4 bits may take or spare. */
+typedef enum { OTHER_PART, ATTENTION_PART, DENSE_PART, SHARED_PART, HEAD_PART, EXPERT_PART, PARTS } wm_part;
+
 enum { MOST_KEYS = 1024, MOST_LAYERS = 1024 };
 
 typedef struct {
@@ -52,6 +57,12 @@ typedef struct {
     } keys[MOST_KEYS]; /* of the language model; a later one hides an earlier one of the same name */
     size_t key_count;
     uint32_t traits, linear_forms, expert_forms;
+    struct {
+        uint64_t formats[PARTS]; /* a bit for each */
+        uint32_t scale_types;    /* likewise: those that INT4's may have, beside the 16-bit type */
+        bool has_groups;         /* of INT4, which are not whole rows */
+    } four_bit;
+    wm_part part;     /* that is being listed */
     const char *half; /* the 16-bit type */
     int64_t hidden, tensor_parallel, expert_parallel;
     wm_text *list, notes;
@@ -88,6 +99,16 @@ void wm_add_line(wm_model *m, const char *operation, int64_t groups, int64_t n, 
 void wm_add_linear(wm_model *m, int64_t n, int64_t k, bool has_bias);
 void wm_add_half_linear(wm_model *m, int64_t n, int64_t k, bool has_bias); /* one that is never quantised */
 void wm_add_experts(wm_model *m, int64_t groups, int64_t width, int64_t hidden);
+
+/* four_bit.c. The first two tell whether they found a format of 4 bits that a kernel reads. */
+bool wm_read_four_bit_method(wm_model *m, const char *scheme);
+bool wm_read_four_bit_group(wm_model *m, const char *group); /* one of config_groups */
+void wm_read_expert_type(wm_model *m, const char *scheme);
+void wm_spare_part(wm_model *m, const char *pattern); /* if that names all of one */
+
+/* packed_lines.c */
+void wm_add_packed_linear(wm_model *m, int64_t n, int64_t k, bool has_bias);
+void wm_add_packed_experts(wm_model *m, int64_t groups, int64_t width, int64_t hidden);
 
 /* attention.c */
 void wm_add_attention(wm_model *m);

@@ -49,6 +49,7 @@ static void add_form(wm_model *m, const char *method, uint32_t form) {
 /* The names may be patterns, so this errs towards listing a layer in both forms. */
 static void read_exceptions(wm_model *m, const char *names) {
     for (wm_json_item item = {0}; wm_json_next(names, &item);) {
+        wm_spare_part(m, item.value);
         if (wm_json_mentions(item.value, "lm_head embed norm router gate\" gate$ _bias visual vision audio projector"))
             continue;
         m->linear_forms |= IN_16_BITS;
@@ -71,18 +72,23 @@ void wm_read_quantization(wm_model *m, const char *scheme) {
         add_form(m, method, IN_MXFP8);
     } else if (wm_json_is(algorithm, "FP8 FP8_PB_WO")) {
         add_form(m, method, wm_json_is(algorithm, "FP8") ? TENSOR_FORMS : BY_BLOCK);
+    } else if (wm_read_four_bit_method(m, scheme)) {
+        if (wm_json_member(scheme, "modules_in_block_to_quantize"))
+            add_form(m, method, IN_16_BITS);
     } else if (whole) {
         add_form(m, method, form_of_weights(m, wm_json_member(whole, "weight")));
         if (wm_json_next(wm_json_member(scheme, "layer_quant_config"), &(wm_json_item){0}))
             wm_note(m, "layer_quant_config was not understood");
     } else {
-        bool takes_all = false;
+        bool takes_all = false, has_groups = false;
         for (wm_json_item group = {0}; wm_json_next(groups, &group);) {
-            add_form(m, method, form_of_weights(m, wm_json_member(group.value, "weights")));
+            has_groups = true;
+            if (!wm_read_four_bit_group(m, group.value))
+                add_form(m, method, form_of_weights(m, wm_json_member(group.value, "weights")));
             takes_all |= wm_json_mentions(wm_json_member(group.value, "targets"), "\"Linear\"");
         }
         if (!takes_all)
-            add_form(m, method, m->linear_forms ? IN_16_BITS : 0);
+            add_form(m, method, has_groups ? IN_16_BITS : 0);
     }
     if (m->linear_forms & BY_BLOCK && wm_json_is(wm_json_member(scheme, "scale_fmt"), "ue8m0"))
         add_form(m, method, BY_POWERS);
@@ -161,7 +167,10 @@ static void add_linear(wm_model *m, uint32_t forms, int64_t n, int64_t k, bool h
             add_ways(m, forms, use, 0, n, k, biased ? " --bias" : "");
 }
 
-void wm_add_linear(wm_model *m, int64_t n, int64_t k, bool has_bias) { add_linear(m, m->linear_forms, n, k, has_bias); }
+void wm_add_linear(wm_model *m, int64_t n, int64_t k, bool has_bias) {
+    add_linear(m, m->linear_forms, n, k, has_bias);
+    wm_add_packed_linear(m, n, k, has_bias);
+}
 
 void wm_add_half_linear(wm_model *m, int64_t n, int64_t k, bool has_bias) { add_linear(m, IN_16_BITS, n, k, has_bias); }
 
@@ -179,6 +188,7 @@ static void add_grouped(wm_model *m, int64_t groups, int64_t n, int64_t k) {
 void wm_add_experts(wm_model *m, int64_t groups, int64_t width, int64_t hidden) {
     add_grouped(m, groups, m->traits & UNGATED ? width : 2 * width, hidden);
     add_grouped(m, groups, hidden, width);
+    wm_add_packed_experts(m, groups, width, hidden);
     if (m->traits & UNGATED)
         return;
     add_ways(m, m->expert_forms, LAYER, groups, width, hidden, "");
