@@ -29,10 +29,9 @@ WM_INLINE void wait_until_full(const block *b, handover h, u32 use) {
 }
 
 /* For a warp whose own loads or stores of tensor memory have ended. */
-WM_INLINE void arrive_as_warp(u32 barrier) {
+WM_INLINE void hand_over_tmem(u32 barrier) {
     tmem_fence_before_sync();
-    __syncwarp();
-    barrier_arrive_if(barrier, lane_index() == 0);
+    arrive_as_warp(barrier, true);
 }
 
 /* An address has the lane in its high half, and the column in its low. */
@@ -71,5 +70,5 @@ WM_INLINE void store_accumulator(const block *b, u32 memory, u32 turn, wm_tile t
             __syncwarp();
         }
     }
-    arrive_as_warp(barrier_of(b, SUMS_EMPTY_AT, SUMS_HANDOVER, turn));
+    hand_over_tmem(barrier_of(b, SUMS_EMPTY_AT, SUMS_HANDOVER, turn));
 }

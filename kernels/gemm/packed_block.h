@@ -2,6 +2,7 @@
 #pragma once
 #include "ptx/barrier.h"
 #include "ptx/control.h"
+#include "ptx/shared_memory.h"
 #include "shared/packed_frame.h"
 
 static constexpr wm_packed_frame FRAME = wm_packed_frame_of(SPEC);
@@ -32,13 +33,6 @@ WM_STATIC_ASSERT(sizeof(control) <= PACKED_CONTROL_BYTES, "the sums would overla
 
 extern __shared__ __align__(1024) char shared_memory[];
 #define CONTROL ((control *)shared_memory)
-
-WM_INLINE u32 address_of(const void *shared) { return (u32)__cvta_generic_to_shared(shared); }
-
-WM_INLINE void arrive_as_warp(u32 barrier, bool condition) {
-    __syncwarp(); /* The arrival speaks for every lane. */
-    barrier_arrive_if(barrier, condition && lane_index() == 0);
-}
 
 /* It stays in the queue until every warp has released it. The last has no readers. */
 WM_INLINE const wm_tile *get_tile(u32 turn) {

@@ -5,7 +5,6 @@
  * results are made again by wm_packed_value. */
 #pragma once
 #include "gemm/packed_block.h"
-#include "ptx/shared_memory.h"
 
 enum {
     IS_BF16 = A_TYPE == (i32)TYPE_BF16,

@@ -6,7 +6,6 @@
 #pragma once
 #include "gemm/packed_block.h"
 #include "ptx/cache.h"
-#include "ptx/shared_memory.h"
 #include "shared/gaps.h"
 
 enum { STARTS_EARLY = SPEC.index_is_settled };

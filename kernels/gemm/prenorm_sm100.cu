@@ -46,7 +46,7 @@ WM_INLINE float widen_strip(const block *b, u32 memory, const progress *so_far) 
         tmem_start_store(widened_of_strip(memory, so_far->strips) + (b->warp * 32 << 16) + unit * 8, wide);
     }
     tmem_finish_stores();
-    arrive_as_warp(barrier_of(b, WIDENED_FULL_AT, WIDENED_HANDOVER, so_far->strips));
+    hand_over_tmem(barrier_of(b, WIDENED_FULL_AT, WIDENED_HANDOVER, so_far->strips));
     return (squares[0] + squares[1]) + (squares[2] + squares[3]) +
            ((squares[4] + squares[5]) + (squares[6] + squares[7]));
 }

@@ -143,7 +143,7 @@ WM_INLINE void consume(const block *b) {
     __syncwarp();
     if (SPLITS_K)
         cluster_arrive();
-    const corner c = corner_of(b);
+    [[maybe_unused]] const corner c = corner_of(b);
     float sums[SUMS] = {};
     wait_for_scales(b);
     if (!multiply(b, sums))

@@ -6,6 +6,7 @@
 #include "ptx/barrier.h"
 #include "ptx/control.h"
 #include "ptx/counters.h"
+#include "ptx/shared_memory.h"
 #include "shared/combining.h"
 
 enum { QUEUED_JOBS = COMBINING_STAGES, CONSUMER_WARPS = ADDING_THREADS / 32, KEPT_RANGES = 636 };
@@ -28,7 +29,6 @@ WM_STATIC_ASSERT(sizeof(control) <= COMBINING_RING_AT, "the ring would overlap i
 extern __shared__ __align__(1024) char shared_memory[];
 #define CONTROL ((control *)shared_memory)
 
-WM_INLINE u32 address_of(const void *shared) { return (u32)__cvta_generic_to_shared(shared); }
 WM_INLINE u32 entry_of(const u64 *barriers, u32 turn) { return address_of(barriers + turn % QUEUED_JOBS); }
 WM_INLINE u32 lap_of(u32 turn) { return turn / QUEUED_JOBS % 2; }
 

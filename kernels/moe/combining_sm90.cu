@@ -105,11 +105,6 @@ WM_INLINE void load(const wm_combining_params *p) {
 
 /* ---- Consumers that multiply ---- */
 
-WM_INLINE void arrive_as_warp(u32 barrier, bool condition) {
-    __syncwarp();
-    barrier_arrive_if(barrier, condition && lane_index() == 0);
-}
-
 /* A warp's 16 rows of one slab. */
 typedef struct {
     job j;

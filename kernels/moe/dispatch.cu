@@ -170,7 +170,7 @@ extern "C" __global__ void __launch_bounds__(DISPATCH_THREADS)
     wait_for_previous_kernel();
     let_next_kernel_start();
 
-    const wm_place at = place_of_piece(&p, first_token, end_token - first_token, threadIdx.x / 32);
+    [[maybe_unused]] const wm_place at = place_of_piece(&p, first_token, end_token - first_token, threadIdx.x / 32);
     if (SPEC.copies == COPIES_TO_SLOTS)
         prefetch_piece(&p, at);
     if (blockIdx.x < sorters)
@@ -179,7 +179,7 @@ extern "C" __global__ void __launch_bounds__(DISPATCH_THREADS)
         __syncthreads(); /* The block's rows are all known. */
         copy_to_slots(&p, first_token, end_token - first_token, at);
     }
-    const u32 first_copier = min(sorters, gridDim.x - 1);
+    [[maybe_unused]] const u32 first_copier = min(sorters, gridDim.x - 1);
     if (SPEC.copies == COPIES_TO_TOKENS && blockIdx.x >= first_copier)
         copy_tokens(&p, blockIdx.x - first_copier, gridDim.x - first_copier);
 }

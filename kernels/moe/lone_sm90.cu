@@ -137,7 +137,7 @@ WM_INLINE void combine(const wm_routed_params *p, i32 token, i32 first_row) {
 extern "C" __global__ void __launch_bounds__(MOST_LONE_WARPS * 32, STRIPS <= 2 && !SPEC.has_rounds ? 2 : 1)
     warpmill_kernel(const __grid_constant__ wm_routed_params p) {
     const i32 warp = uniform((i32)threadIdx.x / 32);
-    const u32 jobs = p.parts.value * (IS_SECOND ? p.top_k.value : 1);
+    [[maybe_unused]] const u32 jobs = p.parts.value * (IS_SECOND ? p.top_k.value : 1);
     const u32 owner = wm_divide(blockIdx.x, p.col_tiles);
     const i32 first_row = (i32)(blockIdx.x - owner * p.col_tiles.value) * 8;
     if (!IS_SECOND) {

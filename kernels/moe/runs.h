@@ -54,7 +54,7 @@ WM_INLINE finished_run narrow_run(const wm_row_copy *c, const float *v) {
     for (i32 gap = 1; IS_SCALED && gap < SCALE_DEPTH / RUN_ITEMS; gap *= 2)
         peak = fmaxf(peak, __shfl_xor_sync(~0U, peak, gap));
     run.scale = wm_scale_for(c->static_scale, peak, TO_TYPE, c->power_of_two);
-    const float factor = 1.0F / run.scale;
+    [[maybe_unused]] const float factor = 1.0F / run.scale;
     WM_UNROLL
     for (i32 i = 0; i < RUN_ITEMS; i += 2)
         run.words[i * TO_WORDS / RUN_ITEMS] |= IS_SCALED

@@ -41,8 +41,8 @@ WM_INLINE i32 source_of_row(const wm_gemm_params *g, wm_tile tile, i32 row) {
 /* K is whole strips. The scales are FP32, for blocks of 128, and those of a have stride 1 along K. */
 WM_INLINE void gather_rows(const block *b, i32 gatherer) {
     const wm_gemm_params *g = &b->p->gemm;
-    const i32 own_row = first_row_of_lane(gatherer), own_unit = lane_index() % ROW_LANES,
-              own_scale = gatherer * 32 + lane_index();
+    [[maybe_unused]] const i32 own_row = first_row_of_lane(gatherer), own_unit = lane_index() % ROW_LANES,
+                               own_scale = gatherer * 32 + lane_index();
     wait_for_previous_kernel();
     ring r = {0, 0};
     for (u32 turn = 0; may_have_tile(turn); turn++) {

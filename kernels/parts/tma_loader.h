@@ -93,7 +93,8 @@ WM_INLINE i32 rows_to_load(const block *b, wm_tile tile) {
 
 /* A pair that shares a loads every other box each. */
 WM_INLINE void load_activations(const block *b, wm_tile tile, i32 rows, i32 strip, ring r) {
-    const i32 box_rows = b->p->box_rows, group = map_group(&b->p->gemm.a, wm_row_group(LAYOUT, tile.group));
+    [[maybe_unused]] const i32 box_rows = b->p->box_rows,
+                               group = map_group(&b->p->gemm.a, wm_row_group(LAYOUT, tile.group));
     const bool is_shared = PAIR == PAIR_ACROSS;
     if (A_TRANSPOSED) {
         load_transposed(b, ring_operands(b, r), r, &b->p->a_map, tile, strip, group, tile.row, rows, is_shared, false);

@@ -45,6 +45,12 @@ WM_INLINE void barrier_arrive_if(u32 barrier, bool condition) {
                  : "memory");
 }
 
+/* One arrival, which speaks for every lane. */
+WM_INLINE void arrive_as_warp(u32 barrier, bool condition) {
+    __syncwarp();
+    barrier_arrive_if(barrier, condition && threadIdx.x % 32 == 0);
+}
+
 /* The barrier may be in any block of the cluster; see cluster_address. */
 WM_INLINE void barrier_arrive_in_cluster_if(u32 barrier, bool condition) {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(barrier),

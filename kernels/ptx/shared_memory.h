@@ -2,6 +2,8 @@
 #pragma once
 #include "shared/numbers.h"
 
+WM_INLINE u32 address_of(const void *shared) { return (u32)__cvta_generic_to_shared(shared); }
+
 WM_INLINE u32 shared_load(u32 address) {
     u32 v;
     asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(address) : "memory");

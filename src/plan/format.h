@@ -81,8 +81,9 @@ static inline i32 wm_scale_depth(wm_format format) {
 }
 /* Only packed weights have their scales counted. */
 static inline double wm_bytes_of(wm_format format, double elements) {
-    return wm_is_packed(format.type) ? elements * wm_octet_bytes(wm_packing_of(format)) / OCTET_ROWS / PACKED_DEPTH
-                                     : elements * format.bits / 8;
+    return wm_is_packed(format.type)
+               ? elements * wm_octet_bytes(wm_packing_of(format)) / (i32)(OCTET_ROWS * PACKED_DEPTH)
+               : elements * format.bits / 8;
 }
 
 /* The columns of the scales of `k` elements. */

@@ -31,8 +31,8 @@ __device__ uint4 make_uint4(unsigned, unsigned, unsigned, unsigned);
 __device__ float2 make_float2(float, float);
 __device__ float4 make_float4(float, float, float, float);
 __device__ float fmaf(float, float, float), fmaxf(float, float), fabsf(float), __uint_as_float(unsigned);
-__device__ unsigned __byte_perm(unsigned, unsigned, unsigned), __float_as_uint(float), __ballot_sync(unsigned, int),
-    min(unsigned, unsigned);
+__device__ unsigned __vmaxu2(unsigned, unsigned), __byte_perm(unsigned, unsigned, unsigned), __float_as_uint(float),
+    __ballot_sync(unsigned, int), min(unsigned, unsigned);
 __device__ unsigned atomicOr(unsigned *, unsigned), atomicMax(unsigned *, unsigned), atomicAdd(unsigned *, unsigned);
 __device__ unsigned long long atomicExch(unsigned long long *, unsigned long long);
 __device__ unsigned __match_any_sync(unsigned, int);
