@@ -68,7 +68,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """These two import torch, so they wait until they are used."""
-    if name not in ("distributed", "nn"):
+    """These import torch, so they wait until they are used."""
+    if name not in ("checkpoints", "distributed", "nn"):
         raise AttributeError(f"module 'warpmill' has no attribute {name!r}")
     return importlib.import_module(f"warpmill.{name}")

@@ -114,7 +114,7 @@ def _fields_of(given: Unpacked) -> dict[str, Any]:
     return fields
 
 
-def _for_each_row(scale: Tensor | float, codes: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+def for_each_row(scale: Tensor | float, codes: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     """And the shape that one matrix's scales had."""
     import torch
 
@@ -167,7 +167,7 @@ def pack(
         raise ValueError(f"group is {group}: it must be positive, or None")
     if require_tensor(codes, "codes").dim() < 2:
         raise ValueError(f"codes has shape {list(codes.shape)}: it must be [..., N, K / 2]")
-    by_row, global_shape = (None, None) if global_scale is None else _for_each_row(global_scale, codes)
+    by_row, global_shape = (None, None) if global_scale is None else for_each_row(global_scale, codes)
     fields = _fields_of(Unpacked(codes, require_tensor(scales, "scales"), format, zeros, by_row, group))
     size, packing = _layout_of(fields)
     data = codes.new_empty((*codes.shape[:-2], size))
