@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from warpmill.engines.vllm._offer import leave_if, require_known, require_parameters
+from warpmill.engines.vllm._offer import leave_if, require_known
 
 # These subclasses change only how weights are loaded.
 _LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
@@ -28,8 +28,6 @@ _FIELDS = """num_experts experts_per_token hidden_dim intermediate_size num_loca
 _PARALLEL_FIELDS = """tp_size pcp_size dp_size ep_size tp_rank pcp_rank dp_rank ep_rank sp_size use_ep all2all_backend
     enable_eplb"""
 _DISPATCHERS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency")
-_PARTS = ("weight", "weight_scale", "weight_scale_inv", "input_scale", "bias")
-_PARAMETERS = ("e_score_correction_bias", *(f"{matrix}_{part}" for matrix in ("w13", "w2") for part in _PARTS))
 
 _PLAIN = {f"{name}{end}": name for name in ("silu", "gelu", "gelu_tanh") for end in ("", "_no_mul")}
 _PLAIN["relu2_no_mul"] = "relu2"
@@ -40,25 +38,22 @@ _FIXED: dict[str, dict[str, Any]] = {
 }
 
 
-def require_understood(layer: Any) -> None:
+def require_understood(layer: Any, is_four_bit: bool) -> None:
     method, moe = layer.quant_method, layer.moe_config
     ranks = moe.moe_parallel_config
     leave_if(type(layer).__name__ not in _LAYERS, type(layer).__name__)
-    leave_if(type(method).__name__ not in METHODS, type(method).__name__)
-    leave_if(method.moe_kernel is not None or method.is_monolithic, "the model has chosen a kernel")
+    leave_if(not is_four_bit and type(method).__name__ not in METHODS, type(method).__name__)
+    # vLLM's own choice for gpt-oss is a kernel that also routes.
+    is_chosen = method.moe_kernel is not None or (method.is_monolithic and not is_four_bit)
+    leave_if(is_chosen, "the model has chosen a kernel")
     leave_if(moe.moe_backend != "auto", f"the back end {moe.moe_backend} was named")
     require_known(moe, _FIELDS)
     require_known(ranks, _PARALLEL_FIELDS)
-    require_parameters(layer, _PARAMETERS)
     has_dispatcher = ranks.use_all2all_kernels or ranks.use_passthrough_all2all
     leave_if(has_dispatcher and ranks.all2all_backend not in _DISPATCHERS, f"the dispatcher {ranks.all2all_backend}")
     leave_if(moe.in_dtype not in (torch.bfloat16, torch.float16), f"activations in {moe.in_dtype}")
-    leave_if(moe.has_bias != hasattr(layer, "w13_bias"), "biases that are not loaded")
-    # vLLM clears the padding only as it lays the weights out.
-    sizes = moe.hidden_dim_unpadded, moe.intermediate_size_per_partition_unpadded
-    leave_if(tuple(layer.w2_weight.shape[1:]) != sizes, "padded weights")
     every_expert = moe.num_experts + layer.expert_map_manager.num_fused_shared_experts
-    mapped = len(layer.w2_weight if layer.expert_map is None else layer.expert_map)
+    mapped = moe.num_local_experts if layer.expert_map is None else len(layer.expert_map)
     leave_if(mapped != every_expert, f"a map of {mapped} experts, of {every_expert}")
 
 

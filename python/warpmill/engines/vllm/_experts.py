@@ -10,13 +10,13 @@ from vllm import envs
 from vllm.model_executor.layers.fused_moe import all2all_utils
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
-from vllm.model_executor.layers.quantization.utils.fp8_utils import process_fp8_input_tensor_strategy_moe
-from vllm.model_executor.utils import replace_parameter
 
 import warpmill
-from warpmill.engines.vllm._expert_settings import METHODS, gate_of, require_understood
+from warpmill.engines.vllm._expert_settings import gate_of, require_understood
 from warpmill.engines.vllm._kernel import WarpmillBatchedExperts, WarpmillExperts, hint_for
-from warpmill.engines.vllm._offer import Offer, key_of, leave_if, plain, replace_scales, scales_of
+from warpmill.engines.vllm._offer import Offer, key_of, leave_if
+from warpmill.engines.vllm._packed_experts import PackedExperts
+from warpmill.engines.vllm._plain_experts import PlainExperts
 from warpmill.engines.vllm._routing import FusedRouting, settings_of
 
 if TYPE_CHECKING:
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
     from torch import Tensor
 
-_MATRICES = ("w13", "w2")
+    from warpmill.engines.vllm._layouts import Layout
+
 _SENT_BLOCK = 128  # The only one in which DeepEP quantises.
 _SCRATCH: dict[Hashable, dict[int, int]] = {}
 
@@ -32,18 +33,13 @@ _SCRATCH: dict[Hashable, dict[int, int]] = {}
 class _Experts:
     """The layer keeps vLLM's method, whose class its loader asks for, but has its kernel and its layout from here."""
 
-    def __init__(self, layer: Any, runner: Any) -> None:
+    def __init__(self, layer: Any, runner: Any, weights: PlainExperts | PackedExperts) -> None:
         self.layer, self.method, self.moe = layer, layer.quant_method, layer.moe_config
-        self.ranks = self.moe.moe_parallel_config
-        self.backend_field, block_field = METHODS[type(self.method).__name__]
-        self.block = getattr(self.method, block_field, None)
-        ends = [end for end in ("weight_scale", "weight_scale_inv") if hasattr(layer, f"w2_{end}")]
-        self.scale_names = [f"{matrix}_{end}" for end in ends for matrix in _MATRICES]
-        self.is_static = getattr(layer, "w2_input_scale", None) is not None
-        self.settings = gate_of(layer) | {"batch_invariant": bool(envs.VLLM_BATCH_INVARIANT)}
+        self.ranks, self.weights = self.moe.moe_parallel_config, weights
+        self.settings: dict[str, Any] = gate_of(layer) | {"batch_invariant": bool(envs.VLLM_BATCH_INVARIANT)}
         self.is_batched = self.ranks.use_batched_activation_format
         is_sent = self.ranks.use_all2all_kernels or self.ranks.dp_size > 1
-        self.is_sent_in_fp8 = is_sent and list(self.block or ()) == [_SENT_BLOCK] * 2
+        self.is_sent_in_fp8 = is_sent and list(weights.block or ()) == [_SENT_BLOCK] * 2
         self.top_k = self.moe.experts_per_token + layer.expert_map_manager.num_fused_shared_experts
         senders = self.ranks.ep_size if self.is_batched else self.ranks.dp_size * self.ranks.pcp_size
         multiple = 1 if self.is_batched else self.ranks.sp_size
@@ -53,41 +49,15 @@ class _Experts:
         routing = settings_of(runner) if is_alone and not envs.VLLM_BATCH_INVARIANT else None
         self.routing = None if routing is None else FusedRouting(runner, routing)
 
-    def scales(self) -> list[Tensor]:
-        """From the checkpoint's, without changing the layer."""
-        _, hidden, inner = self.layer.w2_weight.shape
-        leave_if(self.block and inner % self.block[0], "a block of scales that spans gates and ups")
-        widths = [inner] * self.moe.w13_num_shards, [hidden]
-        return [
-            scales_of(getattr(self.layer, f"{matrix}_weight"), getattr(self.layer, name), self.block, rows)
-            for matrix, name, rows in zip(_MATRICES, self.scale_names, widths, strict=False)
-        ]
-
-    def operands(self, scales: list[Tensor] | None = None) -> dict[str, Any]:
+    def operands(self) -> dict[str, Any]:
         """Read for each call, as reloading and balancing may put other tensors in the layer."""
-        layer = self.layer
-        operands = {"w1": plain(layer.w13_weight), "w2": plain(layer.w2_weight), **self.settings}
-        if self.scale_names:
-            first, second = scales or (plain(getattr(layer, name)) for name in self.scale_names)
-            operands |= {"w1": (operands["w1"], first), "w2": (operands["w2"], second)}
-        if self.moe.has_bias:
-            operands |= {"bias1": layer.w13_bias, "bias2": layer.w2_bias}
-        if self.is_static:
-            operands["activation_scales"] = plain(layer.w13_input_scale), plain(layer.w2_input_scale)
-        return operands
-
-    def loaded_operands(self) -> dict[str, Any]:
-        """As they will be once the layer is taken."""
-        operands = self.operands(self.scales())
-        if self.is_static:
-            operands["activation_scales"] = [scale.max() for scale in operands["activation_scales"]]
-        return operands
+        return self.weights.operands() | self.settings
 
     def calls(self) -> Iterator[functools.partial[Tensor]]:
         """Every call that the layer can make, in the order of their rows."""
-        experts, hidden, _ = self.layer.w2_weight.shape
-        empty, most = plain(self.layer.w2_weight).new_empty, self.most_rows
-        call = functools.partial(functools.partial, warpmill.moe, **self.loaded_operands())
+        experts, hidden, most = self.moe.num_local_experts, self.weights.hidden, self.most_rows
+        empty = functools.partial(torch.empty, device=self.weights.device)
+        call = functools.partial(functools.partial, warpmill.moe, **self.weights.loaded_operands(), **self.settings)
         out = empty((experts, most, hidden) if self.is_batched else (most, hidden), dtype=self.moe.in_dtype)
         x = torch.empty_like(out, dtype=torch.float8_e4m3fn if self.is_sent_in_fp8 else None)
         blocks = -(-hidden // _SENT_BLOCK)
@@ -116,22 +86,15 @@ class _Experts:
 
     def take(self) -> None:
         method = self.method
-        # Other parts of vLLM tell the layout from the back end, and Triton's is the checkpoint's.
-        setattr(method, self.backend_field, type(getattr(method, self.backend_field)).TRITON)
+        self.weights.take()
         method.experts_cls = WarpmillBatchedExperts if self.is_batched else WarpmillExperts
         method.process_weights_after_loading = self.finish_loading
         if self.routing:
             self.routing.take()
 
-    def finish_loading(self, layer: Any) -> None:
+    def finish_loading(self, _: object) -> None:
         """Also runs after each reload."""
-        for name, scales in zip(self.scale_names, self.scales(), strict=True):
-            replace_scales(layer, name, scales)
-        if self.is_static:
-            each = plain(layer.w13_input_scale).view(-1), plain(layer.w2_input_scale).view(-1)
-            largest = process_fp8_input_tensor_strategy_moe(*each, self.ranks.enable_eplb)
-            for matrix, scale in zip(_MATRICES, largest, strict=True):
-                replace_parameter(layer, f"{matrix}_input_scale", scale)
+        self.weights.finish_loading()
         if self.method.moe_kernel is None:
             self._make_kernel()
 
@@ -146,14 +109,13 @@ class _Experts:
         self.method.moe_quant_config, self.method.moe_kernel = sent, FusedMoEKernel(dispatcher, experts)
 
 
-def offer(layer: Any, config: Any, runner: Any) -> Offer:
-    require_understood(layer)
+def offer(layer: Any, config: Any, runner: Any, layout: Layout | None) -> Offer:
+    require_understood(layer, layout is not None)
     leave_if(config.parallel_config.enable_elastic_ep, "elastic expert parallelism")
-    ours = _Experts(layer, runner)
-    leave_if(ours.is_static and ours.block, "static scales with blocks")
+    ours = _Experts(layer, runner, PackedExperts(layer, layout) if layout else PlainExperts(layer))
     key = key_of(
-        layer.w13_weight, layer.w2_weight, *ours.scales(), layer.expert_map, *ours.settings.items(), ours.moe.in_dtype,
-        ours.moe.has_bias, ours.is_static, ours.is_batched, ours.is_sent_in_fp8, ours.top_k, ours.most_rows,
+        ours.weights.key(), layer.expert_map, *ours.settings.items(), ours.moe.in_dtype, ours.moe.has_bias,
+        ours.is_batched, ours.is_sent_in_fp8, ours.top_k, ours.most_rows,
         *(ours.routing.arguments().values() if ours.routing else ()),
     )  # fmt: skip
     if key not in _SCRATCH:

@@ -16,6 +16,7 @@ from vllm.platforms import current_platform
 import warpmill
 from warpmill.engines import _policy
 from warpmill.engines.vllm import _experts, _linear
+from warpmill.engines.vllm._layouts import layout_of
 from warpmill.engines.vllm._offer import Left, Offer, leave_if, require_known
 
 _EXPERTS, _LINEAR = "layers of experts", "linear layers"
@@ -24,6 +25,8 @@ _VARIABLES = {
     _EXPERTS: ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM", "VLLM_HUMMING_MOE_GEMM_TYPE"),
     _LINEAR: ("VLLM_USE_DEEP_GEMM", "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER", "VLLM_DISABLED_KERNELS"),
 }
+_FOUR_BIT_VARIABLES = """VLLM_MARLIN_INPUT_DTYPE VLLM_MARLIN_USE_ATOMIC_ADD VLLM_HUMMING_INPUT_QUANT_CONFIG
+    VLLM_USE_TRITON_AWQ"""
 _KERNEL_FIELDS = """ir_op_priority enable_flashinfer_autotune enable_rocm_segmented_attn_autotune enable_cutedsl_warmup
     enable_jit_warmup sparse_indexer_topk_backend moe_backend linear_backend linear_backend_per_quant"""
 _CACHE_FACTOR = "WARPMILL_LAYERS"
@@ -46,6 +49,16 @@ def _require_free_choice(kind: str, config: Any) -> None:
         leave_if(kernels.moe_backend != "auto", f"the back end {kernels.moe_backend} was named")
     if kind == _LINEAR:
         leave_if(kernels.linear_backend != "auto" or kernels.linear_backend_per_quant, "a linear back end was named")
+
+
+def _offer(kind: str, layer: Any, owner: Any, config: Any) -> Offer:
+    _require_free_choice(kind, config)
+    if layout := layout_of(layer):
+        for name in _FOUR_BIT_VARIABLES.split():
+            leave_if(name in os.environ, f"{name} is set")
+        asked = getattr(config.model_config.quantization_config, "moe" if kind == _EXPERTS else "linear", None)
+        leave_if(asked and asked.activation, "a format was named for the activations")
+    return _experts.offer(layer, config, owner, layout) if kind == _EXPERTS else _linear.offer(layer, config, layout)
 
 
 def _kind_of(layer: Any) -> str | None:
@@ -71,11 +84,7 @@ def take_layers(model: Any) -> str:
     for name, layer in model.named_modules():
         if kind := _kind_of(layer):
             try:
-                _require_free_choice(kind, config)
-                owner = model.get_submodule(name.rpartition(".")[0])
-                offers[name] = (
-                    _experts.offer(layer, config, owner) if kind == _EXPERTS else _linear.offer(layer, config)
-                )
+                offers[name] = _offer(kind, layer, model.get_submodule(name.rpartition(".")[0]), config)
                 report.note(kind, None)
             except Exception as why:  # The library's refusals, and a layer of a make that we have not met, too.
                 report.note(kind, str(why) if isinstance(why, Left) else repr(why))
