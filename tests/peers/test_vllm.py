@@ -7,7 +7,19 @@ import torch
 from torch.nn.functional import gelu, silu
 from vllm_checkpoints import FORMS, write
 from vllm_host import in_vllm
-from vllm_oracle import LAYER, assert_near, check_attention, check_block, experts, routing, swiglu, tokens, weights_of
+from vllm_oracle import (
+    LAYER,
+    assert_near,
+    capped,
+    check_attention,
+    check_block,
+    experts,
+    gpt_oss_gate,
+    routing,
+    swiglu,
+    tokens,
+    weights_of,
+)
 
 ONLY_LINEAR = ("modelopt-channel", "modelopt-128")  # vLLM has no experts in these.
 
@@ -71,20 +83,15 @@ def test_weights_are_reloaded_in_place(engine, tmp_path, form):
             model.load_weights([(f"{LAYER}.self_attn.q_proj.weight_scale", torch.tensor(1.0))])
 
 
-def _capped(gate, up, limit, alpha=1.0, beta=0.0):
-    gate = gate.clamp(max=limit)
-    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + beta)
-
-
 VARIANTS = {
     "gelu": ({"activation": "gelu"}, lambda h: gelu(h.chunk(2, 1)[0]) * h.chunk(2, 1)[1]),
     "gelu_tanh": ({"activation": "gelu_tanh_no_mul"}, lambda h: gelu(h, approximate="tanh")),
     "relu2": ({"activation": "relu2_no_mul"}, lambda h: h.relu() ** 2),
-    "limit": ({"swiglu_limit": 2.0}, lambda h: _capped(*h.chunk(2, 1), 2)),
-    "gpt-oss": ({"activation": "swigluoai", "has_bias": True}, lambda h: _capped(h[:, ::2], h[:, 1::2], 7, 1.702, 1)),
+    "limit": ({"swiglu_limit": 2.0}, lambda h: capped(*h.chunk(2, 1), 2)),
+    "gpt-oss": ({"activation": "swigluoai", "has_bias": True}, gpt_oss_gate),
     "apart": (
         {"activation": "swigluoai_uninterleave", "swiglu_limit": 3.0, "swiglu_alpha": 1.5, "swiglu_beta": 0.5},
-        lambda h: _capped(*h.chunk(2, 1), 3, 1.5, 0.5),
+        lambda h: capped(*h.chunk(2, 1), 3, 1.5, 0.5),
     ),
     "step": (
         {"activation": "swiglustep"},

@@ -20,11 +20,18 @@ NEW = 48
 ARGUMENTS = {"max_model_len": 256, "max_num_batched_tokens": 256, "max_num_seqs": 8, "gpu_memory_utilization": 0.02}
 ARGUMENTS |= {"kv_cache_memory_bytes": 64 << 20}
 MODES = {"eager": {"enforce_eager": True}, "compiled": {"compilation_config": {"cudagraph_capture_sizes": [1, 8]}}}
+GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 8]}}
 # Without FlashAttention, prefill takes the sparse kernel too.
 SPARSE = {"attention_backend": "FLASHMLA_SPARSE", "attention_config": {"sparse_mla_force_mqa": True}}
 SPARSE["max_model_len"] = 4096  # More than the indexer chooses.
 # The median error of a log-probability, where unrelated models differ by about 1.
 MOST_ERROR = 0.15
+MOST_ERROR_IN_16_BITS = 0.05
+# gpt-oss's width, and a quarter of its experts' as tensor parallelism cuts them, which vLLM pads.
+FOUR_BIT = {
+    "gpt-oss": ("gpt_oss", {"hidden_size": 2880, "intermediate_size": 736}, GRAPHS),
+    "compressed-int4": ("deepseek_v32", {}, MODES["compiled"] | SPARSE),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +82,7 @@ def errors(reference, result):
 def assert_served_by_us(result, form):
     (line,) = result["log"]
     assert line.endswith("left nothing"), line
-    assert set(result["calls"]) == ({"moe"} if form == "plain" else {"moe", "linear"})
+    assert set(result["calls"]) == ({"moe"} if form in ("plain", "gpt-oss") else {"moe", "linear"})
     assert result["kernels_at_load"]
     assert result["kernels"] == result["kernels_at_load"]
 
@@ -103,13 +110,21 @@ def test_log_probabilities(tmp_path, architecture, form, mode):
     assert_served_by_us(ours, form)
 
 
+@pytest.mark.parametrize("form", FOUR_BIT)
+def test_four_bit_weights(tmp_path, form):
+    architecture, sizes, arguments = FOUR_BIT[form]
+    written = write(tmp_path / "model", form, architecture, num_hidden_layers=2, **sizes)
+    ours = generate(tmp_path, "ours", arguments)
+    found = errors(in_transformers(tmp_path / "reference", *written).cuda(), ours)
+    print(f"{architecture}, {form}: {found}, {len(ours['kernels'])} files")
+    assert all(median <= MOST_ERROR_IN_16_BITS and mean <= MOST_ERROR for median, mean in found.values()), found
+    assert_served_by_us(ours, form)
+
+
 def test_graphs_follow_reloaded_weights(tmp_path):
     write(tmp_path / "model", "fp8-tensor")
     written = write(tmp_path / "later", "fp8-tensor", seed=1)
-    graphs = {
-        "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 8]}
-    }
-    ours = generate(tmp_path, "ours", graphs, {"reload": str(tmp_path / "later")})
+    ours = generate(tmp_path, "ours", GRAPHS, {"reload": str(tmp_path / "later")})
     found = errors(in_transformers(tmp_path / "reference", *written).cuda(), ours)
     assert all(median <= MOST_ERROR for median, _ in found.values()), found
     assert_served_by_us(ours, "fp8-tensor")

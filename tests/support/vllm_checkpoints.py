@@ -1,4 +1,4 @@
-"""Writes tiny checkpoints in each form of FP8 that vLLM reads, and gives back the values that they stand for."""
+"""Writes tiny checkpoints in each form that vLLM reads, and gives back the values that they stand for."""
 
 import json
 import math
@@ -6,6 +6,7 @@ import re
 
 import torch
 from safetensors.torch import save_file
+from vllm_four_bit import FOUR_BIT_FORMS, four_bit
 
 VOCABULARY = 256
 COMMON = {"vocab_size": VOCABULARY, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
@@ -18,6 +19,14 @@ ARCHITECTURES = {
         "norm_topk_prob": True,
     },
     "mixtral": {"architectures": ["MixtralForCausalLM"], "num_local_experts": 4, "head_dim": 64},
+    "gpt_oss": {
+        "architectures": ["GptOssForCausalLM"], "num_local_experts": 4, "head_dim": 64, "attention_bias": True,
+        "sliding_window": 128, "rms_norm_eps": 1e-5, "swiglu_limit": 7.0,
+        "rope_parameters": {
+            "rope_type": "yarn", "rope_theta": 1.5e5, "factor": 4.0, "original_max_position_embeddings": 1024,
+            "beta_fast": 32.0, "beta_slow": 1.0, "truncate": False,
+        },
+    },
     # Its attention kernels have these sizes built in.
     "deepseek_v32": {
         "architectures": ["DeepseekV32ForCausalLM"], "n_routed_experts": 4, "n_shared_experts": 1,
@@ -100,6 +109,9 @@ def _shapes(c):
         layer |= {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
         if number < c.get("first_k_dense_replace", 0):
             networks = {block: c["intermediate_size"]}
+        elif c["model_type"] == "gpt_oss":
+            layer |= {"mlp.router": (experts, hidden), "mlp.experts.gate_up_proj": (experts, 2 * inner, hidden)}
+            layer["mlp.experts.down_proj"], networks = (experts, hidden, inner), {}
         else:
             layer[f"{block}.gate"] = experts, hidden
             networks = {f"{block}.experts.{expert}": inner for expert in range(experts)}
@@ -111,46 +123,74 @@ def _shapes(c):
     return shapes
 
 
-def _quantized(shape, block, draw):
+def _quantized(shape, block, draw, is_e8m0):
     """FP8 values, and scales that differ enough for a misplaced one to show."""
     rows, columns = (int(min(side, size)) for side, size in zip(block, shape, strict=True))
     data = (torch.randn(shape, generator=draw) * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
     scale = 2 ** (2 * torch.rand(-(-shape[0] // rows), -(-shape[1] // columns), generator=draw) - 1.25)
     scale /= 64 * shape[1] ** 0.5
-    if block == MX:
+    if is_e8m0:
         scale = 2 ** scale.log2().round()
     spread = scale.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: shape[0], : shape[1]]
-    return data, (scale.log2().round() + 127).byte() if block == MX else scale, data.float() * spread
+    return data, (scale.log2().round() + 127).byte() if is_e8m0 else scale, data.float() * spread
+
+
+def _is_kept(form, name, shape):
+    if len(shape) == 1 or re.search(r"(lm_head|embed_tokens|\.gate|weights_proj)$", name):
+        return True
+    if form in FOUR_BIT_FORMS:
+        return name.endswith("indexer.wk") or (form == "gpt-oss" and "experts" not in name)
+    return form == "plain" or (form in ("modelopt-channel", "modelopt-128") and "experts" in name)
+
+
+def _extras(config, name, shape, draw):
+    """The biases and the like that go with a weight."""
+    dtype, is_gpt_oss = getattr(torch, config["dtype"]), config["model_type"] == "gpt_oss"
+    biased = r"([qkvo]_proj|router)$" if is_gpt_oss else r"[qkv]_proj$"
+    extras = {}
+    if name.endswith("indexer.k_norm") or (config.get("attention_bias") and re.search(biased, name)):
+        extras[f"{name}.bias"] = (torch.randn(shape[0], generator=draw) / (4 if is_gpt_oss else 1)).to(dtype)
+    if name.endswith(".gate") and "topk_method" in config:
+        extras[f"{name}.e_score_correction_bias"] = torch.randn(shape[0], generator=draw) / 10
+    if len(shape) == 3:
+        extras[f"{name}_bias"] = (torch.randn(shape[:2], generator=draw) / 2).to(dtype)
+    if is_gpt_oss and name.endswith("o_proj"):
+        extras[name.replace("o_proj", "sinks")] = torch.randn(config["num_attention_heads"], generator=draw).to(dtype)
+    return extras
 
 
 def write(folder, form, architecture="qwen3_moe", seed=0, **changes):
     """Returns the configuration without its quantisation, and each weight's value in FP32."""
     config = COMMON | {"model_type": architecture} | ARCHITECTURES[architecture] | changes
-    (quantization, block, is_static), draw = FORMS[form], torch.Generator().manual_seed(seed)
+    quantization, block, is_static = FORMS.get(form) or (FOUR_BIT_FORMS[form][0], (128, 128), False)
+    draw = torch.Generator().manual_seed(seed)
     stored, values, skipped, dtype = {}, {}, [], getattr(torch, config["dtype"])
     for name, shape in _shapes(config).items():
-        is_kept = len(shape) == 1 or re.search(r"(lm_head|embed_tokens|\.gate|weights_proj)$", name)
-        if is_kept or not quantization or (form in ("modelopt-channel", "modelopt-128") and "experts" in name):
+        if _is_kept(form, name, shape):
             value = torch.randn(shape, generator=draw) * (1 if "embed" in name else shape[-1] ** -0.5)
             stored[f"{name}.weight"] = (value + (len(shape) == 1)).to(dtype)
             values[f"{name}.weight"] = stored[f"{name}.weight"].float()
             skipped += [re.sub(r"(?<=experts)\.\d.*", "", name)] if len(shape) == 2 else []
+        elif form == "gpt-oss":
+            tensors, value = four_bit(form, shape, draw, dtype)
+            stored |= {f"{name}_{part}": tensor for part, tensor in tensors.items()}
+            values[name] = value.mT.contiguous()
+        elif form in FOUR_BIT_FORMS and (form != "deepseek-v4" or "experts" in name):
+            tensors, values[f"{name}.weight"] = four_bit(form, shape, draw, dtype)
+            stored |= {f"{name}.{part}": tensor for part, tensor in tensors.items()}
         else:
-            stored[f"{name}.weight"], scale, values[f"{name}.weight"] = _quantized(shape, block, draw)
+            is_e8m0 = block == MX or form == "deepseek-v4"
+            stored[f"{name}.weight"], scale, values[f"{name}.weight"] = _quantized(shape, block, draw, is_e8m0)
+            scale = scale.view(torch.float8_e8m0fnu) if form == "deepseek-v4" else scale
             if block == TENSOR or (form.startswith("modelopt") and block != MX):
                 scale = scale[:, None, :, None] if form == "modelopt-128" else scale.squeeze()
             stored[f"{name}.weight_scale" + "_inv" * bool(quantization.get("weight_block_size"))] = scale
             stored |= {f"{name}.input_scale": torch.tensor(STATIC_SCALE)} if is_static else {}
-        has_bias = name.endswith("k_norm") and "indexer" in name
-        if has_bias or (config.get("attention_bias") and re.search(r"[qkv]_proj$", name)):
-            stored[f"{name}.bias"] = torch.randn(shape[0], generator=draw).to(dtype)
-            values[f"{name}.bias"] = stored[f"{name}.bias"].float()
-        if name.endswith(".gate") and "topk_method" in config:
-            key = f"{name}.e_score_correction_bias"
-            stored[key] = values[key] = torch.randn(shape[0], generator=draw) / 10
+        for key, extra in _extras(config, name, shape, draw).items():
+            stored[key], values[key] = extra, extra.float()
     folder.mkdir(exist_ok=True)
     save_file(stored, folder / "model.safetensors")
-    lists = "modules_to_not_convert" if form.startswith("fp8") else "ignore"
+    lists = "modules_to_not_convert" if form.startswith(("fp8", "awq", "deepseek")) else "ignore"
     described = {"quantization_config": quantization | {lists: sorted(set(skipped))}} if quantization else {}
     (folder / "config.json").write_text(json.dumps(config | described))
     return config, values

@@ -26,6 +26,8 @@ def watch(name):
 
 
 def _described(value):
+    if isinstance(value, warpmill.Packed):
+        return value.packing, _described(value.data)
     if isinstance(value, (tuple, list)):
         return tuple(map(_described, value))
     return (value.shape, value.stride(), value.dtype) if isinstance(value, torch.Tensor) else value
@@ -64,6 +66,7 @@ def _pretend():
     torch.ops._moe_C.topk_softmax = _route
     for name in "scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported":
         setattr(torch.ops._C, f"cutlass_{name}", lambda _: True)
+    torch.ops._C.cutlass_scaled_mm_supports_fp4 = lambda _: False
     torch.accelerator.empty_cache = torch.accelerator.max_memory_allocated = lambda: 0
     import vllm.third_party.pynvml as nvml
 
@@ -77,7 +80,7 @@ def _pretend():
     kind = type(current_platform)
     kind.dispatch_key = "CPU"
     from vllm.model_executor.layers.fused_moe import expert_map_manager, modular_kernel, utils
-    from vllm.model_executor.models import ModelRegistry, qwen3_moe
+    from vllm.model_executor.models import ModelRegistry, gpt_oss, qwen3_moe
 
     warpmill.prepare_calls, warpmill.workspace_bytes = _prepare, _scratch_bytes
     expert_map_manager.ExpertMapManager._init_aiter_shared_experts_topK_buffer = lambda _: None
@@ -89,6 +92,7 @@ def _pretend():
     kind.device_count = lambda *_: 2
     # Otherwise vLLM starts another process to inspect the class.
     ModelRegistry.register_model("Qwen3MoeForCausalLM", qwen3_moe.Qwen3MoeForCausalLM)
+    ModelRegistry.register_model("GptOssForCausalLM", gpt_oss.GptOssForCausalLM)
     logging.getLogger("vllm.warpmill").addFilter(lambda record: LOG.append(record.getMessage()))
 
 

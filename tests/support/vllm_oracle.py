@@ -22,6 +22,15 @@ def swiglu(h):
     return silu(gate) * up
 
 
+def capped(gate, up, limit, alpha=1.0, beta=0.0):
+    gate = gate.clamp(max=limit)
+    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + beta)
+
+
+def gpt_oss_gate(h):
+    return capped(h[:, ::2], h[:, 1::2], 7, 1.702, 1)
+
+
 def weights_of(values):
     """[E, 2I, H] and [E, H, I]."""
     count = len(values[f"{LAYER}.mlp.gate.weight"])
@@ -56,12 +65,21 @@ def check_block(block, values, is_fp8, count=9):
     assert_near(block(x.clone()), expected, is_fp8)
 
 
-def check_attention(attention, values, count=9, rank=0, ranks=1):
+def check_gpt_oss(block, values, count=9):
+    """Its tokens are large enough to meet the gate's limit."""
+    x, name = 3 * tokens(count, block.hidden_size), f"{LAYER}.mlp.experts"
+    logits, ids = block.router(x).float().topk(2)
+    first, second = (values[f"{name}.{matrix}_proj"].mT for matrix in ("gate_up", "down"))
+    biases = (values[f"{name}.{matrix}_proj_bias"] for matrix in ("gate_up", "down"))
+    assert_near(block(x.clone()), experts(x, logits.softmax(1), ids, first, second, gpt_oss_gate, *biases), False)
+
+
+def check_attention(attention, values, count=9, rank=0, ranks=1, is_fp8=True):
     """The joined projections, whose rows are divided among ranks, and the last, whose columns are."""
     x = tokens(count, attention.hidden_size, attention.qkv_proj.params_dtype)
     names = [f"{LAYER}.self_attn.{name}_proj" for name in "qkv"]
     parts = [x.float() @ values[f"{name}.weight"].T + values.get(f"{name}.bias", 0) for name in names]
-    assert_near(attention.qkv_proj(x)[0], torch.cat([part.chunk(ranks, 1)[rank] for part in parts], 1), True)
+    assert_near(attention.qkv_proj(x)[0], torch.cat([part.chunk(ranks, 1)[rank] for part in parts], 1), is_fp8)
     last = values[f"{LAYER}.self_attn.o_proj.weight"]
     x = tokens(count, last.shape[1], x.dtype)
-    assert_near(attention.o_proj(x.chunk(ranks, 1)[rank].contiguous())[0], x.float() @ last.T, True)
+    assert_near(attention.o_proj(x.chunk(ranks, 1)[rank].contiguous())[0], x.float() @ last.T, is_fp8)
