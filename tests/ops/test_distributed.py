@@ -4,6 +4,7 @@ import datetime
 
 import pytest
 import torch
+from four_bit import drawn
 from moe_oracle import Case, Layer
 from oracle import BF16, E4M3, FP32
 from torch import distributed as dist
@@ -29,6 +30,9 @@ def run_rank(rank, ranks, store):
         options = {"factor": 2.5, "out_dtype": FP32}
         result = warpmill.distributed.moe(*own, ids, weights, **layer.gate, **options)
         torch.testing.assert_close(result, layer.call(**options)[tokens], rtol=1e-6, atol=1e-3)
+    w1, w2 = (drawn(layer.random, "mxfp4", 8, 256, k, size=2**-6).pack() for k in (256, 128))
+    result = warpmill.distributed.moe(own[0], w1[experts], w2[experts], ids, weights, **options)
+    torch.testing.assert_close(result, warpmill.moe(own[0], w1, w2, ids, weights, **options), rtol=1e-6, atol=1e-3)
     assert not warpmill.distributed.moe(*own, torch.full_like(ids, -1), weights).any()
     with pytest.raises(ValueError, match="rank 0 refused" if rank else "topk_ids run from 9"):
         warpmill.distributed.moe(*own, torch.full_like(ids, 9 * (rank == 0)), weights)
