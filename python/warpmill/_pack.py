@@ -140,8 +140,11 @@ def _layout_of(fields: dict[str, Any]) -> tuple[int, int]:
     import torch
     from torch.utils._python_dispatch import _disable_current_modes
 
+    from warpmill._torch.eager import check_kind
+
     answers: list[tuple[int, int]] = []
-    kinds = {name: (t.dtype, [int(size) for size in t.shape]) for name, t in fields.items() if torch.is_tensor(t)}
+    tensors = {name: check_kind(t, name, ("cpu", "cuda", "meta")) for name, t in fields.items() if torch.is_tensor(t)}
+    kinds = {name: (t.dtype, [int(size) for size in t.shape]) for name, t in tensors.items()}
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
         plain = {name: torch.empty((), dtype=kind, device="cpu").expand(shape) for name, (kind, shape) in kinds.items()}
         _core.pack((0, None, None, (..., None, answers)), **fields | plain)

@@ -1,4 +1,5 @@
-/* Prints what `warpmill bundle FILE --dry-run` lists, and its warnings as comments, without the search for kernels. */
+/* list_layers FILE [TP EP] prints what `warpmill bundle FILE --dry-run` lists, and its warnings as comments, without
+ * the search for kernels. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -8,8 +9,10 @@
 int main(int count, char **words) {
     size_t bytes;
     wm_text list = {0};
-    char *text = count == 2 ? wm_read_file(words[1], &bytes) : NULL;
-    const bool is_read = text && wm_read_shapes(text, &(wm_deployment){0}, &list) == WM_OK;
+    char *text = count > 1 ? wm_read_file(words[1], &bytes) : NULL;
+    const wm_deployment deployment = {count == 4 ? strtol(words[2], NULL, 10) : 0,
+                                      count == 4 ? strtol(words[3], NULL, 10) : 0, false};
+    const bool is_read = text && wm_read_shapes(text, &deployment, &list) == WM_OK;
     for (char warning[1024]; wm_take_warning(warning, sizeof warning);)
         printf("# %s\n", warning);
     printf("%s", is_read ? list.data : wm_last_error());

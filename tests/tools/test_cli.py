@@ -88,7 +88,6 @@ LAYERS = {
     "moe --m 300 --n 72 --k 200 --groups 3 --top-k 2 --b-type bf16": "dispatch broad gate broad combine",
     "moe --m 9 --n 96 --k 384 --groups 6 --b-format e4m3/1x32/uint8": "dispatch skinny gate skinny combine",
     "moe-masked --m 40 --n 128 --k 256 --groups 4 --expected-m 9": "gate skinny gate skinny",
-    "moe --m 300 --n 72 --k 200 --groups 3 --b-type bf16 --gate none --activation relu2 --bias": "dispatch broad gate broad combine",
     "mqa-logits --m 5 --n 32 --k 128 --keys 300": "mqa",
     "mqa-logits --m 2 --n 64 --k 64 --keys 200 --paged --groups 3": "mqa",
 }
@@ -111,13 +110,14 @@ def test_bench_of_a_layer(device, layer):
 PACKED_LAYERS = [
     "moe --m 9 --n 96 --k 352 --groups 4 --top-k 2 --b-format mxfp4 --bias --bias-type fp32 --gate interleaved",
     "moe --m 70 --n 64 --k 256 --groups 3 --all-experts 6 --top-k 4 --b-format int4/1x64/bf16 --activation gelu-tanh",
+    "moe --m 30 --n 72 --k 200 --groups 3 --b-format nvfp4 --gate none --activation relu2 --bias",
     "moe-masked --m 20 --n 160 --k 256 --groups 3 --b-format uint4/1x128/fp16 --a-type fp16",
 ]
 
 
 @pytest.mark.parametrize("layer", PACKED_LAYERS)
 def test_a_layer_of_4_bits(device, layer):
-    assert cli(f"plan {layer} --arch sm_90a").count("\nplan      packed:") == 2
+    assert len(re.findall("plan +;?packed:", cli(f"plan {layer} --arch sm_90a"))) == 2
     assert 0 < float(re.search(r"error +(\S+)", cli(f"bench {layer} --device {device}"))[1]) < 0.01
 
 

@@ -25,9 +25,9 @@ def compressed(ignore=("lm_head",), targets=("Linear",), **weights):
     return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ignore}
 
 
-def listing(config, folder, status=0):
+def listing(config, folder, status=0, *tp_and_ep):
     (folder / "config.json").write_text(json.dumps(config))
-    return run(BUILD / "tests/c/list_layers", folder / "config.json", status=status)
+    return run(BUILD / "tests/c/list_layers", folder / "config.json", *tp_and_ep, status=status)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ SERVED = [
     (MODEL | {"dtype": "float16", "attention_bias": True, "quantization_config": {"quant_method": "awq"}}, 2, 1),
 ]
 SERVE = """
-import functools, torch, four_bit, warpmill
+import functools, pytest, torch, four_bit, warpmill
 def weights(name, *shape):
     return four_bit.drawn(torch.Generator(), name, *shape).pack()
 def serve(kind, w1, w2, dense=None, routing={}, **form):
@@ -132,19 +132,23 @@ serve(torch.bfloat16, w1, w2, routing=routing, expert_map=torch.empty(8, dtype=t
 four_bit.FOUR_BIT["cut"] = "int4", 64, torch.float16, True
 awq = functools.partial(weights, "int4_128_zeros_fp16")
 serve(torch.float16, awq(8, 384, 512), weights("cut", 8, 512, 192), awq(768, 512))
+with pytest.raises(RuntimeError, match="NVRTC"):
+    serve(torch.bfloat16, w1, w2, activation="gelu")
 """
 
 
 def test_a_models_bundle_serves_with_no_compiler(tmp_path):
     """The first and the last are cut through a group."""
-    bundles, environment = [], {"WARPMILL_CACHE_DIR": tmp_path / "cache", **MOCK_COMPILER}
-    for number, (config, tp, ep) in enumerate(SERVED):
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        bundles.append(tmp_path / str(number))
-        sharing = f"--tp={tp}", f"--ep={ep}", "--arch=sm_90a"
-        run(BUILD / "warpmill", "bundle", tmp_path / "config.json", *sharing, "--out", bundles[-1], **environment)
-        assert re.search(r"^kernel pack[-_]", (bundles[-1] / "manifest.txt").read_text(), re.M)
-    without_compiler = {"WARPMILL_BUNDLES": ":".join(map(str, bundles)), "WARPMILL_NVRTC": os.devnull}
+    listed = "".join(listing(config, tmp_path, 0, tp, ep) for config, tp, ep in SERVED)
+    (tmp_path / "shapes").write_text(
+        "\n".join(re.findall("^(?!.*logits fp32)(?:moe|linear) --b-format.*", listed, re.M))
+    )
+    bundle, environment = tmp_path / "bundle", {"WARPMILL_CACHE_DIR": tmp_path / "cache", **MOCK_COMPILER}
+    run(BUILD / "warpmill", "bundle", tmp_path / "shapes", "--arch=sm_90a", "--out", bundle, **environment)
+    assert re.search(r"^kernel pack[-_]", (bundle / "manifest.txt").read_text(), re.M)
+    assert "moe-masked --b-format int4/1x32/bf16 --n 384 --k 512 --groups 4\n" in listed
+    assert "moe --b-format mxfp4 --n 160 --k 512" in listed
+    without_compiler = {"WARPMILL_BUNDLES": bundle, "WARPMILL_NVRTC": os.devnull}
     run(
         sys.executable,
         "-c",

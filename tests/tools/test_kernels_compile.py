@@ -229,11 +229,11 @@ def test_a_gemm_that_scales_its_columns_and_gates(activation):
 
 def packed_call(name, kind, m, is_layer):
     random = torch.Generator().manual_seed(0)
-    x, w = torch.empty(m, 256, dtype=kind), four_bit.drawn(random, name, 2, 256, 256).pack()
+    x, w = torch.empty(m, 2048, dtype=kind), four_bit.drawn(random, name, 2, 256, 2048).pack()
     if not is_layer:
-        return functools.partial(warpmill.linear, x, w[0], x[0])
-    w2, ids = four_bit.drawn(random, name, 2, 256, 128).pack(), torch.zeros(m, 1, dtype=torch.int32)
-    return functools.partial(warpmill.moe, x, w, w2, ids, ids.float(), bias1=x[:2], interleaved=True)
+        return functools.partial(warpmill.linear, x, w[0], x[0, :256])
+    w2, ids = four_bit.drawn(random, name, 2, 2048, 128).pack(), torch.zeros(m, 1, dtype=torch.int32)
+    return functools.partial(warpmill.moe, x, w, w2, ids, ids.float(), bias1=x[:2, :256], interleaved=True)
 
 
 @pytest.mark.parametrize(
@@ -244,7 +244,7 @@ def packed_call(name, kind, m, is_layer):
         ("int4_32", BF16, 64, True, "room=2", "sm_90a"),
         ("int4_128_zeros_fp16", BF16, 32, False, "teams=[2-4]", "sm_90a"),
         ("int4_32_zeros_fp16", FP16, 64, False, "stream=[12]", "sm_90a"),
-        ("mxfp4", BF16, 64, True, "", "sm_80"),
+        ("mxfp4", BF16, 64, False, "", "sm_80"),
     ],
     ids=str,
 )

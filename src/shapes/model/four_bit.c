@@ -22,6 +22,13 @@ static bool add_format(wm_model *m, unsigned parts, u64 format) {
     return format;
 }
 
+static unsigned parts_in_4_bits(const wm_model *m) {
+    unsigned parts = 0;
+    for (int part = 0; part < PARTS; part++)
+        parts |= m->four_bit.formats[part] ? 1U << part : 0;
+    return parts;
+}
+
 static u64 format_of_int4(wm_model *m, int64_t group, bool has_zeros) {
     if (group != WHOLE_ROWS && (!group || group % 32))
         return 0;
@@ -57,16 +64,18 @@ static bool read_awq_or_gptq(wm_model *m, const char *scheme) {
     if (!add_format(m, parts, format_of_awq_or_gptq(m, scheme, NULL)))
         return false;
     const char *rules = wm_json_member(scheme, "dynamic");
+    bool may_spare = true; /* A module follows the first rule that it matches. */
     for (wm_json_item rule = {0}; wm_json_next(rules, &rule) && rule.name;) {
         const bool spares = !strncmp(rule.name, "\"-:", 3);
-        if (spares)
+        may_spare &= spares;
+        if (may_spare)
             wm_spare_part(m, rule.name);
-        else if (add_format(m, parts, format_of_awq_or_gptq(m, scheme, rule.value)))
+        if (!spares && add_format(m, parts_in_4_bits(m), format_of_awq_or_gptq(m, scheme, rule.value)))
             continue;
-        else
+        if (!spares)
             wm_note(m, "no kernel reads the weights of %.*s, so they are listed in 16 bits", SHOWN(rule.name));
         m->linear_forms |= IN_16_BITS;
-        m->expert_forms |= spares && wm_json_mentions(rule.name, "attn lm_head shared gate$") ? 0 : IN_16_BITS;
+        m->expert_forms |= wm_json_mentions(rule.name, "attn lm_head shared gate$") ? 0 : IN_16_BITS;
     }
     return true;
 }

@@ -88,12 +88,13 @@ void wm_add_packed_experts(wm_model *m, int64_t groups, int64_t width, int64_t h
     const char *activation = formats ? flag_of_activation(m) : NULL;
     if (!activation)
         return;
-    /* Tensor parallelism can cut FP4 only between its groups. */
+    /* Tensor parallelism can cut FP4 only between its groups, which leaves the last GPU the rest. */
     const int64_t unit = m->tensor_parallel == 1 || m->expert_parallel > 1 ? 1
                          : formats & WM_FORMAT(MXFP4)                      ? 32
                          : formats & WM_FORMAT(NVFP4)                      ? 16
                                                                            : 1;
     const layer routed = {"moe", groups, (width + unit - 1) / unit * unit, hidden};
+    const layer last = {"moe", groups, width - (m->tensor_parallel - 1) * (routed.n - width), hidden};
     const int64_t top_k = wm_size(m, TOP_K, 0);
     char form[96], all_experts[48] = "", flags[192];
     if (m->expert_parallel > 1)
@@ -109,6 +110,8 @@ void wm_add_packed_experts(wm_model *m, int64_t groups, int64_t width, int64_t h
                                            : "");
         snprintf(flags, sizeof flags, " --top-k %" PRId64 "%s%s", top_k ? top_k : 1, all_experts, form);
         add_lines(m, formats, routed, flags);
+        if (last.n > 0)
+            add_lines(m, formats, last, flags);
         if (!is_wide)
             add_routing(m, formats, routed, top_k, flags);
         if (!is_wide && m->expert_parallel > 1)
