@@ -26,7 +26,8 @@ static wm_tensor row(void *data, int32_t type, int64_t cols) {
 
 static double weight(int expert, int n, int k) {
     const int code = given.codes[expert][n][k / 2] >> k % 2 * 4 & 15;
-    return (double)(code - given.zeros[expert][n][k / GROUP]) * given.scales[expert][n][k / GROUP];
+    const int group = k / GROUP;
+    return (double)(code - given.zeros[expert][n][group]) * given.scales[expert][n][group];
 }
 
 static wm_pack_args good_pack(void) {

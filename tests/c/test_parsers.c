@@ -194,6 +194,13 @@ static const struct {
      "{\"a\": [1.5e3, {\"b\": \"\\\"\"}, null], \"text_config\": {\"hidden_size\": 512, \"num_attention_heads\": 8, "
      "\"kv_lora_rank\": 64, \"qk_nope_head_dim\": 32, \"v_head_dim\": 32, \"num_experts\": 8, \"n_shared_experts\": 1, "
      "\"moe_intermediate_size\": 256, \"hc_mult\": 4, \"index_n_heads\": 8, \"index_head_dim\": 64}}"},
+    {try_shapes,
+     "linear --m 4 --n 768 --k 2048 --b-format uint4/1x64/fp16 --bias\n"
+     "moe --m 8 --n 96 --k 64 --groups 8 --all-experts 16 --b-format mxfp4 --logits bf16 --expert-groups 4,2"},
+    {try_shapes,
+     "{\"hidden_size\": 512, \"num_attention_heads\": 8, \"num_experts\": 8, \"intermediate_size\": 256, "
+     "\"moe_k\": 2, \"n_group\": 4, \"quantization_config\": {\"quant_method\": \"gptq\", \"group_size\": -1, "
+     "\"dynamic\": {\"-:.*self_attn\": {}, \"x\": {\"group_size\": 64}}, \"ignore\": [\"lm_head\"]}}"},
     {try_plan, "tall:128x128,split=2,pair=0,room=1,resident=1,stages=4"},
     {try_plan, "skinny:16x64,split=2,stages=4"},
     {try_plan, "broad:128x256,split=1,stream=2,staging=1"},

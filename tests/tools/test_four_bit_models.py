@@ -133,7 +133,7 @@ four_bit.FOUR_BIT["cut"] = "int4", 64, torch.float16, True
 awq = functools.partial(weights, "int4_128_zeros_fp16")
 serve(torch.float16, awq(8, 384, 512), weights("cut", 8, 512, 192), awq(768, 512))
 with pytest.raises(RuntimeError, match="NVRTC"):
-    serve(torch.bfloat16, w1, w2, activation="gelu")
+    serve(torch.bfloat16, w1, w2, routing=routing, expert_map=torch.empty(8, dtype=torch.int32), activation="gelu")
 """
 
 
