@@ -26,5 +26,6 @@ for _theirs, _ours in (
     ("transformers.integrations.moe", "_experts"),
     ("transformers.integrations.finegrained_fp8", "_fp8"),
     ("transformers.modeling_utils", "_model"),
+    ("transformers.modeling_utils", "_four_bit"),
 ):
     after_import(_theirs, functools.partial(_join, _theirs, _ours))

@@ -9,6 +9,7 @@ import torch
 from warpmill._moe import moe
 from warpmill.engines.transformers._survey import NAME, keywords_for, names_of, tell, why_not_weight
 from warpmill.nn._blocks import SCALE_SUFFIX
+from warpmill.nn._packed import PackedWeight
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -26,7 +27,9 @@ def why_not_inputs(module: Any, weight: Tensor, *others: Tensor | None) -> str |
     return why_not_weight(module, weight)
 
 
-def operand_of(module: Any, name: str, weight: Tensor) -> Any:
+def operand_of(module: Any, name: str, weight: Tensor | PackedWeight) -> Any:
+    if isinstance(weight, PackedWeight):
+        return weight.packed()
     weight = weight.mT if module.is_transposed else weight
     if weight.element_size() > 1:
         return weight
@@ -51,12 +54,16 @@ def forward_or(theirs: Forward) -> Forward:
     def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         first, second = names_of(module)
         w1, w2, biases = getattr(module, first), getattr(module, second), biases_of(module)
-        found = why_not_inputs(module, w1, w2, hidden_states, top_k_weights, *biases.values()) or keywords_for(module)
+        is_packed = isinstance(w1, PackedWeight)
+        reason = None if is_packed else why_not_inputs(module, w1, w2, hidden_states, top_k_weights, *biases.values())
+        found = reason or keywords_for(module)
         if isinstance(found, str):
+            if is_packed:
+                raise NotImplementedError(f"only Warpmill can run packed experts, and it cannot, since {found}")
             tell(type(module).__name__, found)
             return theirs(module, hidden_states, top_k_index, top_k_weights)
         if getattr(module, "_is_expert_parallel", False):  # Any id past the last stands for another rank's expert.
-            top_k_index = top_k_index.clamp(max=len(w2))
+            top_k_index = top_k_index.clamp(max=w2.shape[0])
         w1, w2 = operand_of(module, first, w1), operand_of(module, second, w2)
         return moe(hidden_states, w1, w2, top_k_index, top_k_weights, **biases, **found)
 

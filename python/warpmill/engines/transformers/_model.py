@@ -15,6 +15,7 @@ from warpmill.engines import _policy
 from warpmill.engines.transformers._experts import biases_of, operand_of
 from warpmill.engines.transformers._fp8 import products_of
 from warpmill.engines.transformers._survey import NAME, keywords_for, names_of, why_not_weight
+from warpmill.nn._packed import PackedLinear, PackedWeight
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -31,15 +32,16 @@ def _layer_calls(module: Any, dtype: torch.dtype, keywords: dict[str, Any]) -> I
     """Kernels depend on the number of all choices, so each token makes one here. They all share one row of memory."""
     w1, w2 = (operand_of(module, name, getattr(module, name)) for name in names_of(module))
     down, biases = module.down_proj, biases_of(module)
-    x = down.new_empty(down.shape[2 if module.is_transposed else 1], dtype=dtype).expand(_CHOICES[-1], -1)
+    hidden = down.shape[2 if module.is_transposed else 1]
+    x = torch.empty(hidden, dtype=dtype, device=down.device).expand(_CHOICES[-1], -1)
     ids, exact, rounded = (x.new_empty(len(x), 1, dtype=each) for each in (torch.int64, torch.float32, dtype))
     for rows, weights in [(1, exact), *((rows, rounded) for rows in _CHOICES)]:
         yield functools.partial(moe, x[:rows], w1, w2, ids[:rows], weights[:rows], out=x[:rows], **biases, **keywords)
 
 
 def _linear_calls(product: dict[str, Any], dtype: torch.dtype) -> Iterator[functools.partial[Tensor]]:
-    weight = product["w"][0]
-    out, x = (weight.new_empty(_TOKENS[-1], size, dtype=dtype) for size in weight.shape)
+    weight = product["w"][0] if isinstance(product["w"], tuple) else product["w"]
+    out, x = (torch.empty(_TOKENS[-1], size, dtype=dtype, device=weight.device) for size in weight.shape)
     return (functools.partial(linear, x[:rows], out=out[:rows], **product) for rows in _TOKENS)
 
 
@@ -48,18 +50,23 @@ def _calls_of(model: Any, report: _policy.Report) -> Iterator[functools.partial[
     for module in model.modules():
         config = getattr(module, "_warpmill_config", getattr(module, "config", None))
         is_linear = isinstance(module, torch.nn.Linear)
-        if getattr(config, "_experts_implementation", None) != NAME or not (is_linear or hasattr(module, "has_gate")):
+        is_ours = isinstance(module, PackedLinear) or getattr(config, "_experts_implementation", None) == NAME
+        if not is_ours or not (is_linear or hasattr(module, "has_gate")):
             continue
         weight = module.weight if is_linear else getattr(module, names_of(module)[0])
         found = why_not_weight(module, weight) or ({} if is_linear else keywords_for(module))
         report.note("linear layers" if is_linear else "layers of experts", found if isinstance(found, str) else None)
-        likeness = repr((found, [(each.shape, each.dtype, each.device) for each in module.parameters()]))
+        packings = [each.packed() for each in module.children() if isinstance(each, PackedWeight)]
+        packed = [(each.packing, each.shape, each.device) for each in packings]
+        likeness = repr((found, packed, [(each.shape, each.dtype, each.device) for each in module.parameters()]))
         if likeness in seen or weight.device.type not in _DEVICES_WITH_KERNELS:
             continue
         seen.add(likeness)
         if not is_linear and not isinstance(found, str):
             yield from _layer_calls(module, dtype, found)
-        elif weight.element_size() == 1 and not why_not_weight(module, weight):
+        elif isinstance(module, PackedLinear):
+            yield from _linear_calls({"w": packings[0], "bias": module.bias}, dtype)
+        elif weight.dtype.itemsize == 1 and not why_not_weight(module, weight):
             for product in products_of(module):
                 yield from _linear_calls(product, dtype)
 

@@ -19,6 +19,7 @@ from warpmill._types import SCALE_BLOCK
 from warpmill.engines._policy import BLOCKS
 from warpmill.nn._blocks import SCALE_SUFFIX, were_apart
 from warpmill.nn._experts import MOST_EXPERTS, UnfitError, gate_like
+from warpmill.nn._packed import PackedWeight
 
 NAME = "warpmill"
 _KNOWN_FLAGS = ("experts_class", "experts_interface", "is_concatenated", "is_transposed", "has_bias", "has_gate")
@@ -33,7 +34,9 @@ def names_of(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
-def why_not_weight(module: Any, weight: Tensor) -> str | None:
+def why_not_weight(module: Any, weight: Tensor | PackedWeight) -> str | None:
+    if isinstance(weight, PackedWeight):
+        return None
     if type(weight) not in (Tensor, torch.nn.Parameter) or weight.device.type not in ("cpu", "cuda"):
         return "the weights are sharded, of a tensor subclass, or not on the CPU or a CUDA device"
     if weight.dtype == torch.float8_e4m3fn and hasattr(module, "block_size"):
@@ -50,7 +53,8 @@ def _check_parts(module: Any) -> None:
             raise UnfitError(f"{name} is set")
     if getattr(module, "activation_scheme", "dynamic") != "dynamic":
         raise UnfitError("each expert has its own static activation scales")
-    known = {name + end for name in names_of(module) for end in ("", SCALE_SUFFIX, "_bias" * module.has_bias)}
+    ends = "", SCALE_SUFFIX, "_bias" * module.has_bias, ".bytes", ".like"
+    known = {name + end for name in names_of(module) for end in ends}
     if others := {name for name, _ in (*module.named_parameters(), *module.named_buffers())} - known:
         raise UnfitError(f"they also have {', '.join(sorted(others))}")
     if any(part._forward_hooks or part._forward_pre_hooks for part in module.modules() if part is not module):
@@ -71,13 +75,13 @@ def _halves_of(module: Any, width: int) -> str | None:
 def _arguments_for(module: Any) -> dict[str, Any]:
     _check_parts(module)
     w1, w2 = (getattr(module, name) for name in names_of(module))
-    count, width = len(w2), w2.shape[1 if module.is_transposed else 2]
+    count, width = w2.shape[0], w2.shape[1 if module.is_transposed else 2]
     if count > MOST_EXPERTS:
         raise UnfitError(f"there are more than {MOST_EXPERTS}")
     found = gate_like(module, module._apply_gate if module.has_gate else module.act_fn, width, module.has_gate)
     if found is None:
         raise UnfitError("warpmill.moe lacks their activation, such as one with a soft cap")
-    halves = _halves_of(module, width) if module.has_gate and w1.element_size() == 1 else None
+    halves = _halves_of(module, width) if module.has_gate and w1.dtype.itemsize == 1 else None
     return {**found, "halves": halves}
 
 
