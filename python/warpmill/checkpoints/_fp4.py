@@ -18,14 +18,14 @@ def _scales_of(codes: Tensor, group: int) -> tuple[int, ...]:
 
 def mxfp4(codes: Tensor, name: str, scales: Tensor) -> Unpacked:
     scales = checked(name, scales, torch.uint8, torch.float8_e8m0fnu, shape=_scales_of(codes, 32))
-    return Unpacked(codes.view(torch.uint8), scales.view(torch.uint8), "mxfp4")
+    return Unpacked(codes.view(torch.uint8), scales.view(torch.uint8), "mxfp4", group=32)
 
 
 def nvfp4(codes: Tensor, weight_scale: Tensor, name: str, global_scale: Tensor) -> Unpacked:
     scales = checked("weight_scale", weight_scale, torch.float8_e4m3fn, shape=_scales_of(codes, 16))
     matrices, given = codes.shape[:-2], require_tensor(global_scale, name).shape
     shape = given if given in (matrices, (*matrices, 1), (), (1,)) else matrices
-    return Unpacked(codes, scales, "nvfp4", global_scale=checked(name, global_scale, torch.float32, shape=shape))
+    return Unpacked(codes, scales, "nvfp4", None, checked(name, global_scale, torch.float32, shape=shape), 16)
 
 
 def global_scale_of(weights: Unpacked) -> Tensor:
