@@ -49,7 +49,7 @@ CASES = {
         "deepseek_v4",
         "mxfp4",
         checkpoints.to_deepseek_v4,
-        {"quant_method": "fp8", "scale_fmt": "ue8m0", "expert_dtype": "fp4"},
+        {"quant_method": "fp8", "scale_fmt": "ue8m0"},
     ),
     "int4": ("deepseek_v3", "int4_32", WRITE, INT4),
     "int4_zeros": ("mixtral", "int4_64_zeros", WRITE, compressed("", 64)),
@@ -105,8 +105,10 @@ def made(tmp_path_factory):
             described = described | {"modules_to_not_convert": [p for p in linears if not re.search("o_b|shared", p)]}
         save_file(wide, folder / "model.safetensors")
         plain = type(plain).from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+        wide = {key: value.to(BF16) if value.is_floating_point() else value for key, value in wide.items()}
         tensors = {key: value for key, value in (wide | narrow).items() if value is not None}
         config = json.loads((folder / "config.json").read_text()) | {"quantization_config": described}
+        config |= {"expert_dtype": "fp4"} if case == "deepseek_v4" else {}
         return write(folder, config, tensors), config, tensors, plain, [key for key in narrow if key in tensors]
 
     return make
@@ -163,6 +165,8 @@ def test_it_is_still_a_module(device, case, made):
     with torch.enable_grad(), pytest.raises(NotImplementedError, match="has no gradient"):
         run(model).sum().backward()
     assert model.generate(torch.full((2, 5), 7, device=device), max_new_tokens=2, min_new_tokens=2).shape == (2, 7)
+    with pytest.raises(NotImplementedError, match="has 4-bit weights"):
+        warpmill.nn.convert(model)
     model.set_experts_implementation("eager")
     with pytest.raises(NotImplementedError, match="'eager' cannot run them"):
         run(model)
@@ -222,6 +226,24 @@ def test_a_gate_or_a_type_that_we_lack(made, tmp_path):
         load(plain, folder, "cpu", torch.float32)
     with pytest.raises(NotImplementedError, match="lacks their activation"):
         load(plain, write(tmp_path, config | {"hidden_act": "mish"}, tensors), "cpu")
+
+
+def test_device_maps(made):
+    """Transformers shows a map to the quantiser. It needs accelerate to load with one."""
+    folder, _, _, plain, _ = made("deepseek_v4")
+    quantizer = load(plain, folder, "cpu").hf_quantizer
+    quantizer.validate_environment(device_map={"model": 0, "lm_head": 1})
+    assert not quantizer.quantization_config.dequantize
+    with pytest.raises(NotImplementedError, match="offloads"):
+        quantizer.validate_environment(device_map={"model": 0, "lm_head": "cpu"})
+
+
+def test_zero_points_that_are_missing(made, tmp_path):
+    _, config, tensors, plain, _ = made("int4")
+    config = copy.deepcopy(config)
+    config["quantization_config"]["config_groups"]["group_0"]["weights"]["symmetric"] = False
+    with pytest.raises(NotImplementedError, match="with no weight_zero_point"):
+        load(plain, write(tmp_path, config, tensors), "cpu")
 
 
 LEFT = {

@@ -15,6 +15,7 @@ from torch import nn
 from warpmill.nn._blocks import CODE_TYPES, SCALE_SUFFIX, were_apart
 from warpmill.nn._experts import WEIGHTS, Gate, UnfitError, gate_of
 from warpmill.nn._modules import Converted, FP8Experts, FP8Linear, experts_class
+from warpmill.nn._packed import PackedWeight
 from warpmill.nn._state import load_either_form
 from warpmill.nn._weight import FP8Weight, frozen, has_narrow_halves, quantized, wrap
 
@@ -193,6 +194,8 @@ def convert(model: nn.Module, skip: Collection[str] = _SKIP) -> nn.Module:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}: it must be a torch.nn.Module")
+    if any(isinstance(module, PackedWeight) for module in model.modules()):
+        raise NotImplementedError("model has 4-bit weights: no checkpoint could describe them beside converted ones")
     skipped = [skip] if isinstance(skip, str) or not hasattr(skip, "__iter__") else list(skip)
     for entry in skipped:
         if not isinstance(entry, str):

@@ -19,6 +19,8 @@ def _quantizer_for(config: Any, is_overridden: bool) -> Any:
     if not given or NAME not in (config._experts_implementation, text._experts_implementation):
         return None
     described = given if isinstance(given, dict) else given.to_dict()
+    if described.get("quant_method") == "fp8":  # DeepSeek-V4 has this outside its quantization_config.
+        described = {"expert_dtype": getattr(text, "expert_dtype", "fp8")} | described
     try:
         if (layout := layout_of(described)) is None:
             return None

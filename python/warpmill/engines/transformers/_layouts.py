@@ -41,7 +41,7 @@ def _compressed(described: dict[str, Any]) -> Layout | None:
     return Layout(
         partial(checkpoints.from_compressed_tensors, group_size=sizes.pop() if len(sizes) == 1 else None),
         checkpoints.to_compressed_tensors,
-        "weight_packed",
+        "weight_packed" if any(each.get("symmetric", True) for each in weights) else "weight_zero_point",
         ("weight_packed", "weight_scale", "weight_zero_point"),
         ("weight_shape", "weight_global_scale", "weight_g_idx"),
         ("input_global_scale",),

@@ -45,6 +45,12 @@ class Quantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return True
 
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        """The FP8 quantiser's own would decode the weights where there is no GPU."""
+        places = {str(place) for place in (kwargs.get("device_map") or {}).values()}
+        if "disk" in places or ("cpu" in places and len(places) > 1):
+            raise refusal("this model", "device_map offloads a part of it")
+
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         if dtype not in (torch.bfloat16, torch.float16):
             raise ValueError(f"dtype is {dtype}: beside 4-bit weights it must be torch.bfloat16 or torch.float16")
@@ -56,12 +62,13 @@ class Quantizer(HfQuantizer):
         for path, module in experts.items():  # The FP8 quantiser puts its own there.
             model.set_submodule(path, module)
         model.quantization_method = NAME  # Other code looks for the modules of the method's own package.
-        self.files = kwargs.get("checkpoint_files")
+        self.unsurveyed = model, kwargs.get("checkpoint_files")
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> Any:
-        if "files" in vars(self):  # It is called again for an adapter.
-            self.sources = sources_of(model, vars(self).pop("files"), self.layout, weight_conversions)
-        return super().update_weight_conversions(weight_conversions, model)
+    def update_weight_conversions(self, weight_conversions: list[Any], *args: Any, **kwargs: Any) -> Any:
+        if unsurveyed := vars(self).pop("unsurveyed", None):  # It is called again for an adapter.
+            model, files = unsurveyed
+            self.sources = sources_of(model, files, self.layout, weight_conversions)
+        return super().update_weight_conversions(weight_conversions, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         if param_name in self.sources:
@@ -88,14 +95,13 @@ class Quantizer(HfQuantizer):
             module.__class__ = PackedLinear
 
     def load(self, model: Any, state: dict[str, Any], device_map: Any, load_rest: Callable[[Any], Any]) -> Any:
-        places = {path: str(place) for path, place in (device_map or {"": "cpu"}).items()}
-        if "disk" in places.values() or len({place == "cpu" for place in places.values()}) > 1:
-            raise refusal("this model", "device_map offloads a part of it")
+        places = device_map or {"": "cpu"}
+        self.validate_environment(device_map=places)
         taken = {key for source in self.sources.values() for key in source.keys.values()}
         loaded = load_rest({key: value for key, value in state.items() if key not in taken})
         for target in self.sources:
             owner = max((path for path in places if not path or f"{target}.".startswith(f"{path}.")), key=len)
-            self._pack(model, target, state, (device_map or places)[owner])
+            self._pack(model, target, state, places[owner])
             loaded[0].missing_keys.discard(target)
         self.sources = {}
         return loaded

@@ -34,7 +34,8 @@ def _matrices_in(files: list[str] | None, layout: Layout) -> dict[str, list[str]
     """The names of each 4-bit matrix's tensors, by the stem of their keys."""
     if not files or not all(str(file).endswith(".safetensors") for file in files):
         raise refusal("this checkpoint", "it is not in safetensors files")
-    separator, types = "_" if layout.marker == "blocks" else ".", {}
+    separator = "_" if layout.marker == "blocks" else "."
+    types: dict[str, str] = {}
     for file in files:
         with safe_open(file, "pt") as opened:
             types |= {key: opened.get_slice(key).get_dtype() for key in opened.keys()}  # noqa: SIM118
