@@ -120,6 +120,10 @@ def is_same(a, b):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_checkpoint_runs_and_is_saved_as_it_came(device, case, made, tmp_path):
+    if case == "deepseek_v4":
+        pytest.importorskip(
+            "transformers", "5.27"
+        )  # In 5.17 its norms give FP32 to layers in BF16, with or without us.
     folder, config, tensors, plain, narrow = made(case)
     dtype = FP16 if case in ("awq", "gptq") else BF16
     model = load(plain, folder, device, dtype)
