@@ -71,7 +71,7 @@ static wm_status bind(const wm_step *step, const wm_plan *plan, i32 launch, void
 static void vary_source(const void *values, wm_source *source) {
     const wm_mqa_spec *spec = values;
     *source = (wm_source){"attention/logits.cu",
-                          .wgmma = {spec->uses_wgmma * spec->queries * spec->heads, TYPE_E4M3, TYPE_E4M3, 0, 0},
+                          .wgmma = {spec->uses_wgmma * spec->queries * spec->heads, TYPE_E4M3, TYPE_E4M3, 0, 0, 0},
                           .has_dynamic_memory = true};
 }
 

@@ -32,6 +32,7 @@ def _process(device, tmp_path_factory):
             local = {"GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
             local["OMP_NUM_THREADS"] = "1"  # Its ranks are forks, which would wait for threads that they lack.
             own = {"SGLANG_CACHE_DIR": str(folder), "SGLANG_USE_MESSAGE_QUEUE_BROADCASTER": "0", "WARPMILL_DISABLE": ""}
+            own["WARPMILL_CACHE_DIR"] = str(folder / "kernels")  # Tests watch it, so no other process may add to it.
             for name, value in (local | own | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})).items():
                 patch.setenv(name, value)
             process.submit(os.getpid).result()

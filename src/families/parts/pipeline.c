@@ -247,7 +247,7 @@ void wm_describe_pipeline(const wm_pipeline_spec *spec, const char *file, wm_sou
     const i32 a = spec->a_type != TYPE_BF16 ? spec->a_type : wm_is_fp8(spec->b_type) ? TYPE_E4M3 : spec->b_type;
     *source = (wm_source){file,
                           .wgmma = {spec->uses_tmem ? 0 : frame.wgmma_n, spec->is_swapped ? spec->b_type : a,
-                                    spec->is_swapped ? a : spec->b_type, spec->a_transposed, spec->b_transposed},
+                                    spec->is_swapped ? a : spec->b_type, spec->a_transposed, spec->b_transposed, 0},
                           .has_dynamic_memory = true, .gives_up_l1 = true,
                           .registers = frame.consumer_registers ? frame.entry_registers : 0};
 }
