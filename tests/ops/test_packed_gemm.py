@@ -7,7 +7,7 @@ import pytest
 import torch
 from formats import integers
 from four_bit import FOUR_BIT, decoded, drawn
-from oracle import BF16, FP16, FP32, guarded, same_bits
+from oracle import BF16, FP16, FP32, guarded, relaid, same_bits
 from torch.nn import functional
 
 import warpmill
@@ -123,6 +123,16 @@ def test_every_plan_of_a_layer(tokens):
     assert len(names) > 3
     for name in names:
         layer.run(plan=f"{name};{name}")
+
+
+@pytest.mark.parametrize("form", ["misaligned", "stepped", "transposed"])
+def test_tokens_that_cannot_be_gathered_are_copied(device, form):
+    layer = Experts("mxfp4", 90, device)
+    x, *others = layer.arguments
+    layer.arguments[0] = view = relaid(x, form)
+    layer.run()
+    plain, odd = (warpmill.plans(warpmill.moe, t, *others, arch="sm_90a")[0] for t in (x, view))
+    assert odd.workspace_bytes - plain.workspace_bytes > 2 * x.nbytes
 
 
 def test_batch_invariance(device):

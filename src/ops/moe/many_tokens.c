@@ -51,8 +51,9 @@ static i32 copies_of(const lowering *l) {
     const wm_layer *c = l->layer;
     const wm_moe_args *x = &c->x;
     const wm_family *named = l->call->named[0].family;
-    if (x->w1_packing) /* Its kernel gathers on every card, and from any strides. */
-        return l->steps->is_on_gpu && (!named || named->finds_rows) && !(x->flags & WM_WEIGHTS_ON_INPUT)
+    if (x->w1_packing) /* Its kernel gathers on every card, in runs of 16 bytes. */
+        return l->steps->is_on_gpu && (!named || named->finds_rows) && !(x->flags & WM_WEIGHTS_ON_INPUT) &&
+                       wm_view_of(&x->x).is_vector
                    ? COPIES_NOTHING
                    : COPIES_TO_SLOTS;
     if (!l->steps->is_on_hopper || !allows_gathering(&l->call->named[0]) || x->flags & WM_WEIGHTS_ON_INPUT ||
