@@ -97,15 +97,13 @@ static void route(const wm_shape *shape, int64_t m, workload *w) {
     w->products = (double)w->valid_rows * (double)shape->n * (double)shape->k;
 }
 
-static int64_t experts_of(const wm_shape *shape) { return shape->all_experts ? shape->all_experts : shape->groups; }
-
 /* Each token's experts follow from a random one, so that none is taken twice. */
 static void choose_experts(const workload *w, uint64_t seed) {
     for (int64_t expert = 0; expert < w->shape->all_experts; expert++)
         ((int32_t *)w->host.at[EXPERT_MAP].data)[expert] = expert < w->shape->groups ? (int32_t)expert : -1;
     for (int64_t slot = 0, first = 0; slot < w->rows * w->shape->top_k; slot++) {
         first = slot % w->shape->top_k ? first + 1 : next_random(&seed);
-        set_index(w, slot, first % experts_of(w->shape));
+        set_index(w, slot, first % wm_all_experts(w->shape));
     }
 }
 
@@ -165,7 +163,7 @@ static wm_status make_host_data(const wm_shape *shape, int64_t m, workload *w) {
         w->valid_rows = w->rows;
         w->products = (double)w->rows * (double)shape->n * (double)shape->k * matrices *
                       (double)(shape->kind == MOE ? shape->top_k : shape->keys) * (double)shape->groups /
-                      (double)experts_of(shape);
+                      (double)wm_all_experts(shape);
         shape->kind == MOE ? choose_experts(w, 0) : fill_ranges(w);
         return WM_OK;
     }
@@ -211,7 +209,7 @@ static wm_status copy_to_gpu(workload *w) {
     const bool is_routed = w->shape->kind == MOE && w->shape->layout != WM_MASKED;
     w->copies[B] = w->copies[B2] = w->copies[TABLE] = needed < MAX_COPIES ? (int)needed : MAX_COPIES;
     w->copies[INDEX] = is_routed
-                           ? (int)fmin(MAX_COPIES, fmax(w->copies[B], 4.0 * (double)experts_of(w->shape) /
+                           ? (int)fmin(MAX_COPIES, fmax(w->copies[B], 4.0 * (double)wm_all_experts(w->shape) /
                                                                           fmax(1, (double)(w->rows * w->shape->top_k))))
                            : 1;
     w->weight_copies = wm_max(w->copies[B], w->copies[INDEX]);

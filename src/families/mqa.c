@@ -48,7 +48,7 @@ static wm_status lay_out(const void *params, const wm_device *device, wm_plan *p
     const wm_mqa_frame frame = wm_mqa_frame_of(*(const wm_mqa_spec *)plan->spec.values);
     mqa_config *c = (mqa_config *)&plan->config;
     for (i32 resident = frame.resident; resident >= 1 && c->stages < 3; resident--) {
-        const i32 room = (device->shared_bytes + BLOCK_OVERHEAD_BYTES) / resident - BLOCK_OVERHEAD_BYTES;
+        const i32 room = wm_room_bytes(device, resident);
         for (c->stages = MQA_MOST_STAGES;; c->stages--) {
             plan->shared_bytes = wm_mqa_ring_at(frame, c->stages) + c->stages * MQA_STAGE_BYTES;
             if (plan->shared_bytes <= room)

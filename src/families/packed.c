@@ -76,7 +76,7 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
     const wm_packed_frame frame = wm_packed_frame_of(*spec);
     if (registers_of(spec) > frame.consumer_registers)
         return "it needs too many registers";
-    const i32 room_bytes = (device->shared_bytes + BLOCK_OVERHEAD_BYTES) / c->room - BLOCK_OVERHEAD_BYTES;
+    const i32 room_bytes = wm_room_bytes(device, c->room);
     wm_choose(&c->stages, wm_max(2, wm_min(PACKED_STAGES, (room_bytes - frame.ring_at) / frame.stage_bytes)));
     plan->threads = frame.threads;
     plan->shared_bytes = frame.ring_at + c->stages * frame.stage_bytes;

@@ -83,7 +83,7 @@ static void choose_loaders(const wm_problem *p, wm_portable_spec *spec) {
 
 static i32 blocks_that_fit(const wm_device *device, const wm_portable_spec *spec) {
     const wm_portable_frame s = wm_portable_frame_of(*spec);
-    return wm_min(s.resident, (device->shared_bytes + BLOCK_OVERHEAD_BYTES) / (s.shared_bytes + BLOCK_OVERHEAD_BYTES));
+    return wm_min(s.resident, wm_fitting_blocks(device, s.shared_bytes));
 }
 
 /* A call with groups of rows launches blocks for the most tiles it could have, and the GPU crowds those that find work

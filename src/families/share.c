@@ -33,7 +33,7 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
         return "a share tile has up to 64 rows in sixteens and 32 columns in eights, and no stages or several";
     const wm_share_spec spec = {c->tile_m, c->tile_n, c->stages};
     const i64 tiles = wm_most_tiles(problem, c->tile_m, c->tile_n);
-    if (tiles > (wm_usable_sms(problem, device) < device->sms ? wm_usable_sms(problem, device) : LARGEST_DIMENSION))
+    if (tiles > wm_tile_limit(problem, device))
         return "it needs a block for each tile, and there are too many";
     const i32 used_stages = wm_min(c->stages, wm_ceil_div(wm_group_depth(problem), SHARE_DEPTH));
     plan->spec = wm_spec_from(&wm_share_family, &spec, sizeof spec);
@@ -47,17 +47,15 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
 /* In nanoseconds. Fitted to 19 shapes on an H200, within 8%, behind an ordinary kernel. */
 static void cost(const wm_problem *p, const wm_device *device, wm_plan *plan) {
     const wm_share_spec spec = *(const wm_share_spec *)plan->spec.values;
-    const i32 by_memory = (device->shared_bytes + BLOCK_OVERHEAD_BYTES) / (plan->shared_bytes + BLOCK_OVERHEAD_BYTES),
-              by_registers = wm_max(1, 4 - spec.tile_m / 16);
+    const i32 by_memory = wm_fitting_blocks(device, plan->shared_bytes), by_registers = wm_max(1, 4 - spec.tile_m / 16);
     const double each = wm_ceil_div(plan->workers, device->sms), strips = wm_ceil_div(wm_group_depth(p), SHARE_DEPTH);
     const double strip_kb = SHARE_DEPTH * (wm_min(p->m, spec.tile_m) * 2 + spec.tile_n * 4) / 1024.0;
     const double block_ns = (spec.stages ? 656 : 387) + (strips - 1) * ((spec.stages < 3 ? 369 : 251) + 9.7 * strip_kb);
     const double waves_ns = ceil(each / wm_min(by_memory, by_registers)) * block_ns;
     const double memory_ns = 1.12 * (2.0 * p->m + 4.0 * p->n) * p->k / device->memory_gb_per_s;
     const double ns = pow(pow(waves_ns, 8) + pow(10.1 * each * strips * strip_kb, 8) + pow(memory_ns, 8), 0.125);
-    const double us = (1800 + 105 * each * wm_share_pieces(spec) + ns) / 1e3;
+    plan->estimated_us = (1800 + 105 * each * wm_share_pieces(spec) + ns) / 1e3;
     plan->reason = memory_ns > waves_ns ? "bound by memory" : "bound by the SMs";
-    plan->estimated_us = us;
 }
 
 static wm_status bind(const wm_step *step, const wm_plan *plan, i32 launch, void *argument) {

@@ -121,10 +121,7 @@ static const char *check_config(const wm_problem *problem, const wm_device *devi
     if ((c->split - 1) * strips_of(problem, c) >= problem->k / SCALE_BLOCK)
         return "a block would have nothing of K";
     const i64 blocks = blocks_of(problem, c->box, c->tile_n) * c->split;
-    const i32 sms = wm_usable_sms(problem, device);
-    return blocks > (sms < device->sms ? sms : LARGEST_DIMENSION)
-               ? "it needs a block for each tile, and there are too many"
-               : NULL;
+    return blocks > wm_tile_limit(problem, device) ? "it needs a block for each tile, and there are too many" : NULL;
 }
 
 static const char *complete(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
@@ -148,7 +145,7 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
     const i32 lines_past_end =
         wm_max(wm_slim_swaps(*spec) ? SLAB_ROWS - c->tile_n : 0, c->tile_m - c->box - c->strips * c->tile_n);
     const i64 fixed_bytes = places_of(problem, c, *spec).ring_at + (i64)lines_past_end * LINE_BYTES;
-    const i32 room_bytes = (device->shared_bytes + BLOCK_OVERHEAD_BYTES) / c->room - BLOCK_OVERHEAD_BYTES;
+    const i32 room_bytes = wm_room_bytes(device, c->room);
     const i32 most = (i32)((room_bytes - fixed_bytes) / stage_bytes);
     wm_choose(&c->stages, wm_min(all, wm_max(wm_max(3, c->teams), wm_min(most, SLIM_STAGES))));
     /* With a short K, the prefetch only gets in the way of the loads. */
@@ -175,7 +172,7 @@ static void cost(const wm_problem *p, const wm_device *device, wm_plan *plan) {
     const double blocks = (double)plan->workers * c->split, strips = strips_of(p, c), width = wm_slim_width(spec);
     /* Clusters of three or more leave about a tenth of the SMs unused. */
     const double each = ceil(blocks / (device->sms * (c->split > 2 ? 0.91 : 1))), rows = wm_min(p->m, c->box);
-    const i32 fitting = (device->shared_bytes + BLOCK_OVERHEAD_BYTES) / (plan->shared_bytes + BLOCK_OVERHEAD_BYTES);
+    const i32 fitting = wm_fitting_blocks(device, plan->shared_bytes);
     const double waves = ceil(each / wm_min(fitting, resident_by_registers(spec)));
     const double turn_ns = waves * (213.0 / c->strips + 0.916 * width) / c->teams;
     const double busy_ns = each * (53.5 + 1.21 * width + (wm_slim_swaps(spec) ? 0 : 2.85 * wm_slim_b_scales(spec)));
@@ -184,9 +181,8 @@ static void cost(const wm_problem *p, const wm_device *device, wm_plan *plan) {
     const double start_ns = 918 + 1280 * waves + 22.8 * line_mb * c->stages * c->strips * c->tile_n +
                             (wm_quantizes(p) ? 10.7 * each * rows * strips : 0);
     const double end_ns = 0.025 * each * rows * c->tile_n + (c->split > 1 ? 563 + 12.2 * each * width : 0);
-    const double us = (start_ns + soft_max(sm_ns, memory_ns) + end_ns) / 1e3;
+    plan->estimated_us = (start_ns + soft_max(sm_ns, memory_ns) + end_ns) / 1e3;
     plan->reason = memory_ns > sm_ns ? "bound by memory" : "bound by the SMs";
-    plan->estimated_us = us;
 }
 
 /* TMA would round FP32, so it moves the halves. It is slower than threads are for a single row. */

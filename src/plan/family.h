@@ -115,6 +115,14 @@ extern const wm_family *const wm_families[];
 enum { BLOCK_OVERHEAD_BYTES = 1024 };   /* the driver's share of each block's shared memory */
 enum { LARGEST_ARGUMENT_BYTES = 4096 }; /* that every driver allows */
 
+/* The shared memory that each block may have if so many are on an SM, and the reverse. */
+static inline i32 wm_room_bytes(const wm_device *device, i32 blocks) {
+    return (device->shared_bytes + BLOCK_OVERHEAD_BYTES) / blocks - BLOCK_OVERHEAD_BYTES;
+}
+static inline i32 wm_fitting_blocks(const wm_device *device, i32 shared_bytes) {
+    return (device->shared_bytes + BLOCK_OVERHEAD_BYTES) / (shared_bytes + BLOCK_OVERHEAD_BYTES);
+}
+
 static inline i32 wm_usable_sms(const wm_problem *problem, const wm_device *device) {
     return problem->terms.sm_budget ? wm_min(problem->terms.sm_budget, device->sms) : device->sms;
 }

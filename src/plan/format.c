@@ -15,6 +15,11 @@ wm_format wm_plain_format(i32 type) {
     return *format;
 }
 
+wm_format wm_int4_format(bool has_zeros, i64 group) {
+    const i32 doublings = group == WHOLE || group % 128 == 0 ? 2 : group % 64 == 0;
+    return wm_formats[(has_zeros ? FORMAT_UINT4_1X32 : FORMAT_INT4_1X32) + doublings];
+}
+
 u64 wm_block_formats(i32 rows, i32 depth) {
     u64 set = 0;
     for (const wm_format *f = wm_formats; f < wm_formats + FORMAT_COUNT; f++)

@@ -96,6 +96,9 @@ static inline i32 wm_scale_cols(wm_format format, i32 k) {
 /* That of elements with no scales. */
 wm_format wm_plain_format(i32 type);
 
+/* The deepest whose blocks divide `group`, which is a multiple of 32 or WHOLE. Its scales have no type yet. */
+wm_format wm_int4_format(bool has_zeros, i64 group);
+
 /* Those of FP8 whose blocks have so many rows and such a depth. Zero stands for any. */
 u64 wm_block_formats(i32 rows, i32 depth);
 

@@ -9,7 +9,7 @@ enum { PAGE_KEYS = 64 };
 static wm_format packed_format(const wm_shape *s, int64_t k) {
     if (s->b_type == TYPE_E2M1 || k > s->b_format.block_depth)
         return s->b_format;
-    wm_format whole = wm_formats[s->b_type == TYPE_INT4 ? FORMAT_INT4_1X128 : FORMAT_UINT4_1X128];
+    wm_format whole = wm_int4_format(s->b_type == TYPE_UINT4, WHOLE);
     whole.scale_type = s->b_format.scale_type;
     return whole;
 }
@@ -44,7 +44,7 @@ static wm_status lower_linear(const wm_shape *s, const wm_operands *x, const wm_
 }
 
 static void describe_routing(const wm_shape *s, int64_t m, wm_tensor place, wm_tensor *at) {
-    const int64_t slots[] = {m, s->top_k}, logits[] = {m, s->all_experts ? s->all_experts : s->groups};
+    const int64_t slots[] = {m, s->top_k}, logits[] = {m, wm_all_experts(s)};
     if (s->all_experts)
         at[EXPERT_MAP] = wm_contiguous(place, WM_INT32, 1, &s->all_experts);
     if (s->route.bias_type)

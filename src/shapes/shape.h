@@ -64,6 +64,9 @@ static inline wm_format wm_scales_of_a(const wm_shape *shape) {
     return (wm_format){.block_rows = 1, wm_scale_depth(wm_scales_of_b(shape)), TYPE_FP32};
 }
 
+/* Those that a token chooses from, on every GPU. */
+static inline int64_t wm_all_experts(const wm_shape *s) { return s->all_experts ? s->all_experts : s->groups; }
+
 /* The rows of an expert's first matrix. */
 static inline int64_t wm_first_rows(const wm_shape *shape) { return shape->gate == NO_GATE ? shape->n : 2 * shape->n; }
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from warpmill._attributes import require_tensor
-from warpmill._pack import Unpacked, for_each_row
+from warpmill._pack import Unpacked
 from warpmill.checkpoints._checks import ceil_div, checked, require_format
+from warpmill.checkpoints._matrices import factors_of
 
 _BYTES = torch.uint8, torch.int8
 
@@ -30,8 +31,7 @@ def nvfp4(codes: Tensor, weight_scale: Tensor, name: str, global_scale: Tensor) 
 
 def global_scale_of(weights: Unpacked) -> Tensor:
     """One for each matrix."""
-    given = 1.0 if weights.global_scale is None else weights.global_scale
-    rows = for_each_row(given, weights.codes)[0]
+    rows = factors_of(weights)[..., 0]
     if (rows.view(torch.int32) != rows[..., :1].view(torch.int32)).any():
         raise ValueError("the rows' global scales differ: `narrow` the weights to the matrices that were joined")
     return rows[..., 0].clone()

@@ -31,7 +31,7 @@ def zeros_of(weights: Unpacked) -> Tensor:
     return torch.full_like(weights.scales, 8, dtype=torch.uint8) if weights.zeros is None else weights.zeros
 
 
-def _factors_of(weights: Unpacked) -> Tensor:
+def factors_of(weights: Unpacked) -> Tensor:
     """[..., N, 1]"""
     return for_each_row(1.0 if weights.global_scale is None else weights.global_scale, weights.codes)[0][..., None]
 
@@ -47,7 +47,7 @@ def _combined(parts: Sequence[Unpacked], combine: Callable[[list[Tensor]], Tenso
         combine([part.scales for part in parts]),
         parts[0].format,
         combine([zeros_of(part) for part in parts]) if any(part.zeros is not None for part in parts) else None,
-        combine([_factors_of(part) for part in parts])[..., 0] if parts[0].format == "nvfp4" else None,
+        combine([factors_of(part) for part in parts])[..., 0] if parts[0].format == "nvfp4" else None,
         max(part.group or 0 for part in parts) or None,
     )
 
@@ -70,7 +70,7 @@ def narrow(weights: Unpacked, dim: int, start: int, length: int) -> Unpacked:
     codes, scales, format, zeros, global_scale, group = weights
     if (dim := dim % len(shape)) < len(shape) - 1:
         zeros = None if zeros is None else zeros.narrow(dim, start, length)
-        global_scale = None if global_scale is None else _factors_of(weights).narrow(dim, start, length)[..., 0]
+        global_scale = None if global_scale is None else factors_of(weights).narrow(dim, start, length)[..., 0]
         codes, scales = codes.narrow(dim, start, length), scales.narrow(dim, start, length)
         return Unpacked(codes, scales, format, zeros, global_scale, group)
     old = group_of(weights)

@@ -49,7 +49,7 @@ static const char *fit_memory(const wm_problem *problem, const wm_device *device
     wm_pipeline_config *c = wm_pipeline_config_of(plan);
     wm_pipeline_spec *spec = wm_pipeline_spec_of(plan);
     const wm_sm90_frame frame = wm_sm90_frame_of(*spec);
-    const i32 room_bytes = (device->shared_bytes + BLOCK_OVERHEAD_BYTES) / c->room - BLOCK_OVERHEAD_BYTES;
+    const i32 room_bytes = wm_room_bytes(device, c->room);
     const i32 piece_chunks = frame.wgmma_n / frame.chunk_cols;
     const i32 fewest_stages = wm_quantizes(problem) ? FEEDER_WARPS : c->stages == CHOOSE ? 3 : 2;
     if (spec->is_swapped || c->split > 1 || problem->d_type == TYPE_FP32 || !problem->d_fits_tma)

@@ -26,6 +26,12 @@ static inline i32 wm_block_limit(const wm_problem *problem, const wm_device *dev
     return sms < device->sms ? sms : sms * resident;
 }
 
+/* The same for a grid with a block for each tile. */
+static inline i32 wm_tile_limit(const wm_problem *problem, const wm_device *device) {
+    const i32 sms = wm_usable_sms(problem, device);
+    return sms < device->sms ? sms : LARGEST_DIMENSION;
+}
+
 /* The most streamers that the workspace has room for, if they share `tiles` tiles of `tile_bytes` each. */
 static inline i32 wm_most_streamers(const wm_problem *problem, i32 tiles, i64 tile_bytes) {
     const i64 parts = problem->terms.workspace_bytes / tile_bytes;

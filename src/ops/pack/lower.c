@@ -39,8 +39,7 @@ static wm_status read_format(request *r) {
     r->group = x->group < r->k ? (i32)x->group : wm_max(1, r->k);
     if (!x->group)
         WM_TRY(find_group(r));
-    const i32 doublings = r->group >= r->k || r->group % 128 == 0 ? 2 : r->group % 64 == 0;
-    r->format = wm_formats[(x->zeros.type ? FORMAT_UINT4_1X32 : FORMAT_INT4_1X32) + doublings];
+    r->format = wm_int4_format(x->zeros.type, r->group < r->k ? r->group : WHOLE);
     return WM_OK;
 }
 

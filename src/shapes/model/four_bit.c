@@ -33,8 +33,7 @@ static u64 format_of_int4(wm_model *m, int64_t group, bool has_zeros) {
     if (group != WHOLE_ROWS && (!group || group % 32))
         return 0;
     m->four_bit.has_groups |= group != WHOLE_ROWS;
-    return (has_zeros ? WM_FORMAT(UINT4_1X32) : WM_FORMAT(INT4_1X32))
-           << (group == WHOLE_ROWS || group % 128 == 0 ? 2 : group % 64 == 0);
+    return (u64)1 << wm_int4_format(has_zeros, group == WHOLE_ROWS ? WHOLE : group).number;
 }
 
 static void refuse_act_order(wm_model *m, const char *key, const char *value) {
