@@ -13,6 +13,7 @@ from in_sglang.reference import FORMULAS
 from programs import BUILD, ROOT
 
 SITE = Path(os.environ.get("WARPMILL_SGLANG", BUILD / "engines/sglang"))
+FOUR_BIT = [name for name, form in FORMS.items() if form.four_bit]
 LINEAR = ["qkv_proj", "o_proj"]
 pytestmark = pytest.mark.skipif(not (SITE / "sglang").is_dir(), reason="needs SGLang: run tools/fetch_engines sglang")
 cpu_only = pytest.mark.parametrize("device", ["cpu"], indirect=True)
@@ -54,17 +55,17 @@ def test_the_runners_configuration_is_followed(engine, tmp_path, formula):
     engine("settings.follows", tmp_path, formula)
 
 
-@pytest.mark.parametrize("form", ["bf16", "fp8-128", "mxfp8"])
+@pytest.mark.parametrize("form", ["bf16", "fp8-128", "mxfp8", "compressed-int4"])
 def test_weights_can_be_updated_in_place(engine, tmp_path, form):
     engine("models.reloads", tmp_path, form)
 
 
-@pytest.mark.parametrize("form", ["bf16", "fp8-static"])
+@pytest.mark.parametrize("form", ["bf16", "fp8-static", "compressed-int4"])
 def test_one_compiled_graph_serves_every_size(engine, tmp_path, form):
     engine("models.compiles", tmp_path, form)
 
 
-@pytest.mark.parametrize("form", ["bf16", "fp8-128"])
+@pytest.mark.parametrize("form", ["bf16", "fp8-128", "compressed-nvfp4"])
 def test_deterministic_inference_is_prepared_and_batch_invariant(engine, tmp_path, form):
     engine("models.is_prepared_and_invariant", tmp_path, form)
 
@@ -79,7 +80,18 @@ def test_both_of_deepeps_layouts_are_prepared_and_served(engine, tmp_path, wire)
 
 
 @cpu_only
-@pytest.mark.parametrize(("form", "ep_size"), [("fp8-128", 1), ("compressed-channel", 1), ("bf16", 2)])
+@pytest.mark.parametrize(
+    ("form", "ep_size"),
+    [
+        ("fp8-128", 1),
+        ("compressed-channel", 1),
+        ("bf16", 2),
+        ("awq", 1),
+        ("gptq", 1),
+        ("gptq-32", 1),
+        ("modelopt-nvfp4", 2),
+    ],
+)
 def test_two_ranks_add_up_to_the_whole(parent_of_ranks, tmp_path, form, ep_size):
     parent_of_ranks("models.shards", tmp_path, form, ep_size)
 
@@ -107,3 +119,47 @@ def test_it_fails_closed(engine, tmp_path, check):
 @pytest.mark.parametrize(("version", "disable", "hooks"), [("0.5.23", "", 1), ("0.5.23", "1", 0), ("0.5.24", "", 0)])
 def test_it_hooks_only_a_tested_version_and_can_be_turned_off(engine, version, disable, hooks):
     assert engine("settings.registers", version, disable) == hooks
+
+
+@pytest.mark.parametrize(("name", "runner"), [("gpt-oss", "triton_kernel"), ("deepseek-v4", "flashinfer_mxfp4")])
+def test_mxfp4_is_taken_from_the_runner_that_sglang_picks(engine, tmp_path, name, runner):
+    engine("four_bit.serves", tmp_path, name, runner)
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("name", "runner", "ep_size"),
+    [("gpt-oss", "triton_kernel", 1), ("gpt-oss", "triton", 2), ("deepseek-v4", "flashinfer_mxfp4", 2)],
+)
+def test_two_ranks_share_mxfp4(parent_of_ranks, tmp_path, name, runner, ep_size):
+    parent_of_ranks("four_bit.serves", tmp_path, name, runner, 2, ep_size)
+
+
+@pytest.mark.parametrize("check", ["applies_deepseeks_factor", "reads_matrices_that_were_joined_on_disk"])
+def test_a_4_bit_model(engine, tmp_path, check):
+    engine(f"four_bit.{check}", tmp_path)
+
+
+@pytest.mark.parametrize("form", FOUR_BIT)
+@pytest.mark.parametrize("check", ["updates", "gives_back_what_was_loaded"])
+def test_packed_weights(engine, tmp_path, check, form):
+    engine(f"four_bit.{check}", tmp_path, form)
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("reason", "count", "arguments", "weights"),
+    [
+        ("no compiler", 3, {}, {}),
+        ("the load format is sharded_state", 3, {"load_format": "sharded_state"}, {}),
+        ("the memory saver is on", 3, {"enable_memory_saver": True}, {}),
+        ("1 layers of experts (the back end marlin was named)", 1, {"moe_runner_backend": "marlin"}, {}),
+        ("2 linear layers (the back end marlin was named)", 2, {"fp4_gemm_runner_backend": "marlin"}, {}),
+        ("left 2 linear layers (act-order), 1 layers of experts (act-order)", 3, {}, {"actorder": "group"}),
+        ("weights of 8 bits", 3, {}, {"num_bits": 8}),
+        ("experts' zero points", 1, {}, {"symmetric": False}),
+        ("left nothing", 0, {"load_format": "dummy"}, {}),
+    ],
+)
+def test_4_bit_layers_that_we_leave_get_sglangs_own_form(engine, tmp_path, reason, count, arguments, weights):
+    engine("four_bit.leaves", tmp_path, reason, count, arguments, weights)

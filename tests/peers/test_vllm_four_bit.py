@@ -5,8 +5,8 @@ import os
 
 import pytest
 import torch
+from four_bit_forms import FOUR_BIT_FORMS
 from vllm_checkpoints import write
-from vllm_four_bit import FOUR_BIT_FORMS
 from vllm_host import in_vllm
 from vllm_oracle import (
     assert_near,

@@ -5,8 +5,8 @@ import math
 import re
 
 import torch
+from four_bit_forms import FOUR_BIT_FORMS, four_bit
 from safetensors.torch import save_file
-from vllm_four_bit import FOUR_BIT_FORMS, four_bit
 
 VOCABULARY = 256
 COMMON = {"vocab_size": VOCABULARY, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}

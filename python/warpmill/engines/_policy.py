@@ -18,6 +18,15 @@ BLOCKS = ((128, 128), (1, 128), (64, 64), (32, 32), (1, 32))
 _MEASURED_CARDS = ("NVIDIA H100 80GB HBM3", "NVIDIA H200")
 
 
+class Left(Exception):
+    """Why a layer stays with the engine."""
+
+
+def leave_if(condition: object, why: str) -> None:
+    if condition:
+        raise Left(why)
+
+
 def is_off() -> bool:
     return os.environ.get("WARPMILL_DISABLE", "").strip().lower() not in ("", "0", "false", "no")
 

@@ -4,6 +4,7 @@ import json
 from typing import NamedTuple
 
 import torch
+from four_bit_forms import FOUR_BIT_FORMS, four_bit
 from safetensors.torch import save_file
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 256, 256, 4, 2
@@ -20,6 +21,7 @@ class Form(NamedTuple):
     is_static: bool = False
     dtype: str = "bfloat16"
     arguments: tuple = ()
+    four_bit: str | None = None  # Its name in FOUR_BIT_FORMS
 
 
 def _fp8(block, method="fp8", **more):
@@ -36,6 +38,10 @@ def _compressed(block, weights, activations):
     }
     config = {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"all": group}}
     return Form(config | {"ignore": ["lm_head"]}, block, is_static=block == TENSOR)
+
+
+def four_bit_form(name, dtype="bfloat16", **changes):
+    return Form(FOUR_BIT_FORMS[name][0] | {"ignore": ["lm_head"]} | changes, dtype=dtype, four_bit=name)
 
 
 _BY_CHANNEL = _compressed(CHANNEL, {"strategy": "channel"}, {"strategy": "token"})
@@ -57,6 +63,13 @@ FORMS = {
         (128, 128), {"strategy": "block", "block_structure": [128, 128]}, {"strategy": "group", "group_size": 128}
     ),
     "modelopt": Form({"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"]}, TENSOR, is_static=True),
+    "compressed-int4": four_bit_form("compressed-int4"),
+    "compressed-nvfp4": four_bit_form("compressed-nvfp4"),
+    "modelopt-nvfp4": four_bit_form("modelopt-nvfp4", group_size=16),
+    "modelopt-nvfp4-a16": four_bit_form("modelopt-nvfp4", group_size=16, quant_algo="W4A16_NVFP4"),
+    "awq": four_bit_form("awq", "float16"),
+    "gptq": four_bit_form("gptq", "float16"),
+    "gptq-32": four_bit_form("gptq-32"),
 }
 _COMMON = {
     "hidden_size": HIDDEN, "intermediate_size": WIDTH, "moe_intermediate_size": WIDTH, "num_experts_per_tok": TOP_K,
@@ -72,8 +85,10 @@ DEEPSEEK = {
 }  # fmt: skip
 
 
-def _matrix(form, rows, columns):
+def matrix(form, rows, columns):
     """Its tensors, and its values. The scales differ enough that no block could pass for another."""
+    if form.four_bit:
+        return four_bit(form.four_bit, (rows, columns), torch.default_generator, getattr(torch, form.dtype))
     data = torch.randn(rows, columns)
     if form.block is None:
         data = (data / columns**0.5).to(getattr(torch, form.dtype))
@@ -97,10 +112,14 @@ def write(folder, form, model=QWEN, seed=0):
     shapes |= {f"self_attn.{name}_proj": (HIDDEN, HIDDEN) for name in "qkvo" if model is QWEN}
     tensors, values = {}, {}
     for name, shape in shapes.items():
-        parts, values[name] = _matrix(form, *shape)
+        parts, values[name] = matrix(form, *shape)
         tensors |= {f"{LAYER}.{name}.{part}": tensor for part, tensor in parts.items()}
+    save(folder, tensors, form, model)
+    return values
+
+
+def save(folder, tensors, form, model):
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
     config = _COMMON | model | {"dtype": form.dtype} | ({"quantization_config": form.config} if form.config else {})
     (folder / "config.json").write_text(json.dumps(config))
-    return values

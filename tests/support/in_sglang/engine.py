@@ -63,7 +63,7 @@ def load():
     LOG.flush()
     loaded = load_model_utils.load_model_with_memory_saver(
         model_config=ModelConfig.from_server_args(runtime_context.get_server_args()),
-        load_config=LoadConfig(),
+        load_config=LoadConfig(load_format=runtime_context.get_model().load_format),
         device=DEVICE,
         gpu_id=0,
         memory_saver_adapter=TorchMemorySaverAdapter.create(False),

@@ -28,20 +28,20 @@ TOOK_ALL = "took 2 linear layers, 1 layers of experts; left nothing"
 TOOK_EXPERTS = "took 1 layers of experts; left nothing"
 
 
-def _run(layer, x, weights, ids):
+def run(layer, x, weights, ids):
     """The results of the layers that are ours."""
     linear = [part for part in (layer.self_attn.qkv_proj, layer.self_attn.o_proj) if part.quant_config]
     return [layer.mlp.experts(x, StandardTopKOutput(weights, ids, None)), *(part(x)[0] for part in linear)]
 
 
-def _compare(results, inputs, values, form):
+def compare(results, inputs, values, form):
     matrices = [torch.cat([values[f"self_attn.{n}_proj"] for n in names]) for names in ("qkv", "o") if form.config]
     expected = [reference.experts(*inputs, values, form), *(reference.product(inputs[0], w, form) for w in matrices)]
     for pair in zip(results, expected, strict=True):
         assert_near(*pair, form)
 
 
-def _tokens(count, form):
+def tokens(count, form):
     return reference.tokens(count, getattr(torch, form.dtype), DEVICE)
 
 
@@ -55,7 +55,7 @@ def replayable(function, *inputs):
     return lambda: graph.replay() or results
 
 
-def _load(form):
+def load_all(form):
     model, line = engine.load()
     assert line.endswith(TOOK_ALL if form.config else TOOK_EXPERTS), line
     return model, model.model.layers[0]
@@ -65,42 +65,46 @@ def loads(folder, name):
     form = FORMS[name]
     values = write(folder, form)
     with engine.running(folder, **dict(form.arguments)):
-        _, layer = _load(form)
+        _, layer = load_all(form)
         for count in 1, MOST_TOKENS, 19:
-            inputs = _tokens(count, form)
-            _compare(_run(layer, *inputs), inputs, values, form)
-        replay = replayable(_run, layer, *inputs)
-        for tensor, new in zip(inputs, _tokens(19, form), strict=True):
+            inputs = tokens(count, form)
+            compare(run(layer, *inputs), inputs, values, form)
+        replay = replayable(run, layer, *inputs)
+        for tensor, new in zip(inputs, tokens(19, form), strict=True):
             tensor.copy_(new)
-        _compare(replay(), inputs, values, form)
-        assert {len(result) for result in _run(layer, *_tokens(0, form))} == {0}
+        compare(replay(), inputs, values, form)
+        assert {len(result) for result in run(layer, *tokens(0, form))} == {0}
+
+
+def reload(model, folder):
+    weights = safetensors_weights_iterator([str(folder / "model.safetensors")])
+    DefaultModelLoader.restore_weights_before_loading(model, torch.device(DEVICE))
+    DefaultModelLoader.load_weights_and_postprocess(model, weights, torch.device(DEVICE))
 
 
 def reloads(folder, name):
     form = FORMS[name]
     write(folder, form)
     with engine.running(folder):
-        model, layer = _load(form)
-        _run(layer, *(inputs := _tokens(9, form)))
-        replay = replayable(_run, layer, *inputs)
+        model, layer = load_all(form)
+        run(layer, *(inputs := tokens(9, form)))
+        replay = replayable(run, layer, *inputs)
         values = write(folder / "next", form, seed=1)
-        weights = safetensors_weights_iterator([str(folder / "next/model.safetensors")])
-        DefaultModelLoader.restore_weights_before_loading(model, torch.device(DEVICE))
-        DefaultModelLoader.load_weights_and_postprocess(model, weights, torch.device(DEVICE))
-        _compare(replay(), inputs, values, form)
+        reload(model, folder / "next")
+        compare(replay(), inputs, values, form)
 
 
 def compiles(folder, name):
     form = FORMS[name]
     values = write(folder, form)
     with engine.running(folder):
-        _, layer = _load(form)
+        _, layer = load_all(form)
         torch.compiler.reset()
-        compiled = torch.compile(_run, fullgraph=True, dynamic=True, backend="aot_eager")
+        compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
         for count, stance in (7, "default"), (33, "fail_on_recompile"):
-            inputs = _tokens(count, form)
+            inputs = tokens(count, form)
             with torch.compiler.set_stance(stance):
-                _compare(compiled(layer, *inputs), inputs, values, form)
+                compare(compiled(layer, *inputs), inputs, values, form)
 
 
 def _outline(value):
@@ -155,12 +159,12 @@ def is_prepared_and_invariant(folder, name):
         engine.running(folder, chunked_prefill_size=most, enable_deterministic_inference=True),
         _Preparation() as watch,
     ):
-        _, layer = _load(form)
+        _, layer = load_all(form)
         watch.begin_serving()
-        inputs = _tokens(most, form)
-        whole = _run(layer, *inputs)
+        inputs = tokens(most, form)
+        whole = run(layer, *inputs)
         for count in 1, 2, 17, most // 2 + 1, most - 1:
-            for part, result in zip(_run(layer, *(t[:count] for t in inputs)), whole, strict=True):
+            for part, result in zip(run(layer, *(t[:count] for t in inputs)), whole, strict=True):
                 assert torch.equal(part, result[:count])
     assert all(call.kwargs["batch_invariant"] for call in watch.served)
 
@@ -176,7 +180,7 @@ def fuses_shared_experts(folder):
     values = write(folder, form, DEEPSEEK)
     with engine.running(folder, enforce_shared_experts_fusion=True):
         experts = _deepseeks_experts()
-        x, weights, ids = _tokens(21, form)
+        x, weights, ids = tokens(21, form)
         routing = StandardTopKOutput(pad(weights, (0, 1), value=1 / 2.5), pad(ids, (0, 1), value=EXPERTS), None)
         routed = reference.experts(x, weights, ids, values, form)
         assert_near(experts(x, routing), 2.5 * routed + reference.expert(x, values, "shared_experts", form), form)
@@ -184,12 +188,16 @@ def fuses_shared_experts(folder):
 
 def _rank(folder, form, values, rank, ep_size):
     with engine.running(folder, rank, folder / "store", tp_size=2, ep_size=ep_size):
-        _, layer = _load(form)
-        assert layer.mlp.experts.w2_weight.shape == (EXPERTS // ep_size, HIDDEN, WIDTH * ep_size // 2)
+        model, layer = load_all(form)
+        share = layer.mlp.experts.num_local_experts, layer.mlp.experts.intermediate_size_per_partition
+        assert share == (EXPERTS // ep_size, WIDTH * ep_size // 2)
         torch.manual_seed(0)
-        x, weights, ids = inputs = _tokens(23, form)
+        x, weights, ids = inputs = tokens(23, form)
         with mock.patch.object(standard, "get_device", return_value=DEVICE):
             part = layer.mlp.experts(x, StandardTopKOutput(weights, ids, None))
+        if form.four_bit:
+            reload(model, folder)
+            assert torch.equal(layer.mlp.experts(x, StandardTopKOutput(weights, ids, None)), part)
         assert_near(tensor_model_parallel_all_reduce(part), reference.experts(*inputs, values, form), form)
         result, _ = layer.self_attn.o_proj(x.chunk(2, 1)[rank])
         if not layer.self_attn.o_proj.reduce_results:
@@ -198,8 +206,12 @@ def _rank(folder, form, values, rank, ep_size):
 
 
 def shards(folder, name, ep_size):
-    values, fork = write(folder, FORMS[name]), multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=_rank, args=(folder, FORMS[name], values, rank, ep_size)) for rank in range(2)]
+    values = write(folder, FORMS[name])
+    in_ranks(lambda rank: _rank(folder, FORMS[name], values, rank, ep_size))
+
+
+def in_ranks(check):
+    ranks = [multiprocessing.get_context("fork").Process(target=check, args=(rank,)) for rank in range(2)]
     for rank in ranks:
         rank.start()
     for rank in ranks:
@@ -221,7 +233,7 @@ def serves_deepep(folder, wire):
         _Preparation() as watch,
     ):
         experts = _deepseeks_experts()
-        x, weights, ids = _tokens(EXPERTS * rows, form)
+        x, weights, ids = tokens(EXPERTS * rows, form)
         ids, batches = ids.long(), x.view(EXPERTS, rows, HIDDEN)
         data, scales = warpmill.quantize(x) if wire == "fp8" else (x, None)
         counts = torch.tensor([3, 0, rows, 7], dtype=torch.int32, device=DEVICE)

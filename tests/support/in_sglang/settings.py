@@ -37,7 +37,10 @@ def _layer_with(settings):
 
 
 def _take(layer):
-    return _model.take(layer, _server.describe(model_config=None, device=DEVICE, gpu_id=0, is_draft_worker=False))
+    arguments = {"model_config": None, "device": DEVICE, "gpu_id": 0, "is_draft_worker": False}
+    offers, line = _model.survey(layer, _server.describe(load_config=engine.LoadConfig(), **arguments))
+    _model.take(offers)
+    return line
 
 
 def follows(folder, name):

@@ -12,14 +12,15 @@ from unittest import mock
 import torch
 
 HAS_GPU = torch.cuda.is_available()
+_KERNELS = ("sgl_kernel", "triton_kernels", "deep_gemm")
 _CARD = types.SimpleNamespace(name="NVIDIA H200", major=9, minor=0, total_memory=141 << 30, multi_processor_count=132)
 
 
 class _NoKernels:
-    """Finds an `sgl_kernel` in which every function exists, and fails if it is called."""
+    """Finds packages of kernels in which every function exists, and fails if it is called."""
 
     def find_spec(self, name, *_):
-        if name.partition(".")[0] == "sgl_kernel" and name != "sgl_kernel.scalar_type":
+        if name.partition(".")[0] in _KERNELS and name != "sgl_kernel.scalar_type":
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
 
     def create_module(self, spec):
@@ -45,8 +46,9 @@ def _quantize_by_tensor(x, out, scale, is_static):
 def importing():
     """SGLang asks once whether there is a GPU. Torch must not go on believing it."""
     models = Path(importlib.util.find_spec("sglang").origin).parent / "srt/models"
-    unused = {path.stem for path in models.glob("*.py")} - {"qwen3_moe", "deepseek_v2"}
+    unused = {path.stem for path in models.glob("*.py")} - {"qwen3_moe", "deepseek_v2", "deepseek_v4", "gpt_oss"}
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(unused)
+    os.environ.update(SGLANG_ENABLE_JIT_DEEPGEMM="0", SGLANG_OPT_USE_TILELANG_MHC_PRE="0")
     sys.meta_path.insert(0, _NoKernels())
     if HAS_GPU:
         yield
@@ -58,7 +60,8 @@ def importing():
             yield
             assert sglang.srt.runtime_context.get_platform().is_sm90
         sglang.srt.utils.common.get_nvgpu_memory_capacity = lambda: _CARD.total_memory >> 20
-        sys.modules["sglang.srt.model_loader.loader"].get_device_capability = lambda: (9, 0)
+        for name in "model_loader.loader", "layers.quantization.marlin_utils", "layers.quantization.modelopt_quant":
+            sys.modules[f"sglang.srt.{name}"].get_device_capability = lambda: (9, 0)
         torch.cuda.Stream = type("Stream", (), {})
         parallel = sys.modules["sglang.srt.distributed.parallel_state"]
         parallel._group_coordinator_device = lambda _: torch.device("cpu")

@@ -36,21 +36,23 @@ def register() -> None:
 
 def _around_loading(load: Callable[..., Any], /, *args: Any, **arguments: Any) -> Any:
     try:
-        from warpmill.engines.sglang import _model, _mxfp8, _server
+        from warpmill.engines.sglang import _model, _mxfp8, _packing, _server
 
         server = _server.describe(**arguments)
         loading = _mxfp8.loading(server, arguments["model_config"])
     except Exception as fault:
         _log.warning("Warpmill took nothing: %r", fault)
         return load(*args, **arguments)
-    with loading as needs_us:
+    with loading as needs_us, _packing.holding(server) as held:
         loaded = load(*args, **arguments)
     try:
-        line = _model.take(loaded.model, server)
-        _log.log(logging.INFO if server.is_first_rank else logging.DEBUG, line)
+        offers, line = _model.survey(loaded.model, server)
+        level = logging.INFO if server.is_first_rank else logging.DEBUG
     except Exception as fault:
-        line = f"Warpmill took nothing: {fault!r}"
-        _log.warning(line)
+        offers, line, level = [], f"Warpmill took nothing: {fault!r}", logging.WARNING
+    _model.take(offers)
+    _packing.release(held)
+    _log.log(level, line)
     if needs_us:
         _mxfp8.finish(loaded.model, line)
     return loaded

@@ -1,4 +1,4 @@
-"""Runs a FusedMoE's experts. Its tensors are looked up in each call, so SGLang may rewrite or replace them."""
+"""Runs a FusedMoE's experts, on the tokens that its dispatcher brings."""
 
 from __future__ import annotations
 
@@ -18,8 +18,10 @@ from sglang.srt.layers.moe.utils import get_moe_a2a_backend
 from sglang.srt.runtime_context import get_parallel
 
 import warpmill
+from warpmill.engines.sglang._expert_weights import PackedWeights, PlainWeights
 from warpmill.engines.sglang._formula import formula_of
-from warpmill.engines.sglang._known import block_size_of, require
+from warpmill.engines.sglang._known import require
+from warpmill.engines.sglang._layouts import is_four_bit
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -28,58 +30,44 @@ if TYPE_CHECKING:
 
     from warpmill.engines.sglang._server import Server
 
-_ENDINGS = ("weight", "weight_bias", "weight_scale", "weight_scale_inv", "input_scale")
-_TENSORS = " ".join(f"{matrix}_{ending}" for matrix in ("w13", "w2") for ending in _ENDINGS)
 _DEEPEP_BLOCK = 128
 
 
 class _Experts:
-    def __init__(self, layer: Any, server: Server) -> None:
-        config, runner = layer.moe_runner_config, getattr(layer.runner_backend, "value", None)
-        self.has_blocks = block_size_of(layer, _TENSORS) is not None
-        # The others rearrange the weights, or do the routing themselves.
-        require(runner in ("triton", "deep_gemm"), f"SGLang chose the back end {runner}")
+    def __init__(self, layer: Any, owner: Any, server: Server) -> None:
+        self.weights = PackedWeights(layer, owner, server) if is_four_bit(layer) else PlainWeights(layer)
+        config = layer.moe_runner_config
         self.options = formula_of(config)
-        if runner == "deep_gemm":
+        if not layer.runner_backend.is_triton():
             unclear = self.options.keys() & {"interleaved", "limit_after", "weights_on_input", "combine"}
+            if layer.runner_backend.is_triton_kernels():
+                unclear.discard("interleaved")
             require(not unclear, f"SGLang's runners differ on {', '.join(sorted(unclear))}")
         if getattr(layer.quant_method, "w13_swiglu_interleaved", False):
             self.options["interleaved"] = True
+        if layer.should_fuse_routed_scaling_factor_in_topk:
+            self.options.pop("factor", None)
         self.options["batch_invariant"] = server.batch_invariant
         # SGLang weighs the first product with its bias.
         has_bias = hasattr(layer, "w13_weight_bias")
         require(not (has_bias and config.apply_router_weight_on_input), "the input is weighted and has a bias")
-        rows = layer.w2_weight.shape[2] * (2 if config.is_gated else 1)
-        require(layer.w13_weight.shape[1] == rows, "the weights' shapes do not match is_gated")
         require(config.top_k, "top_k is not known")
-        is_fp8 = layer.w13_weight.dtype == torch.float8_e4m3fn
-        self.scale_name = is_fp8 and ("weight_scale_inv" if hasattr(layer, "w2_weight_scale_inv") else "weight_scale")
         self.dtype, self.top_k = layer.params_dtype, config.top_k
 
-    def matrix(self, layer: Any, name: str) -> Any:
-        data = getattr(layer, f"{name}_weight")
-        if not self.scale_name:
-            return data
-        scale = getattr(layer, f"{name}_{self.scale_name}")
-        return data, scale if self.has_blocks else scale.reshape(data.shape[0], -1, 1)
-
     def operands(self, layer: Any) -> dict[str, Any]:
-        first_scale = getattr(layer, "w13_input_scale", None)
-        return {
-            "w1": self.matrix(layer, "w13"),
-            "w2": self.matrix(layer, "w2"),
-            "bias1": getattr(layer, "w13_weight_bias", None),
-            "bias2": getattr(layer, "w2_weight_bias", None),
-            "activation_scales": None if first_scale is None else (first_scale, layer.w2_input_scale),
-            **self.options,
-        }
+        return {**self.weights.operands(layer), **self.options}
+
+    def to_plan_with(self, layer: Any) -> tuple[partial[Tensor], partial[Tensor]]:
+        """What makes a tensor beside the weights, and the layer's call."""
+        call = partial(warpmill.moe, **self.weights.to_plan_with(layer), **self.options)
+        return partial(torch.empty, device=self.weights.device), call
 
 
 class Standard(_Experts):
     """Every rank has every token, with ids that count its own experts and are -1 for the others."""
 
-    def __init__(self, layer: Any, server: Server) -> None:
-        super().__init__(layer, server)
+    def __init__(self, layer: Any, owner: Any, server: Server) -> None:
+        super().__init__(layer, owner, server)
         config = layer.moe_runner_config
         self.choices = (self.top_k,) if config.no_combine else ()
         self.weighs = (
@@ -97,7 +85,7 @@ class Standard(_Experts):
         )
 
     def calls(self, layer: Any, most: int) -> Iterator[partial[Tensor]]:
-        new, call = layer.w2_weight.new_empty, partial(warpmill.moe, **self.operands(layer))
+        new, call = self.to_plan_with(layer)
         x, out = (new(most, *choices, layer.hidden_size, dtype=self.dtype) for choices in ((), self.choices))
         ids, weights = new(most, self.top_k, dtype=torch.int32), new(most, self.top_k, dtype=torch.float32)
         for m in range(1, most + 1):
@@ -109,8 +97,8 @@ class Standard(_Experts):
 class DeepEP(_Experts):
     """Tokens arrive as a list with local ids, or at low latency as [E, M, H] with counts."""
 
-    def __init__(self, layer: Any, server: Server) -> None:
-        super().__init__(layer, server)
+    def __init__(self, layer: Any, owner: Any, server: Server) -> None:
+        super().__init__(layer, owner, server)
         is_served = layer.runner_backend.is_deep_gemm() and getattr(layer, "deprecate_flag", True)
         require(is_served, "SGLang does not send DeepEP's tokens to this method")
         self.options.pop("factor", None)  # The model applies it, once the ranks' results are added.
@@ -127,7 +115,7 @@ class DeepEP(_Experts):
         return DeepEPNormalCombineInput(out, ids, weights)
 
     def calls(self, layer: Any, most: int) -> Iterator[partial[Tensor]]:
-        new, call = layer.w2_weight.new_empty, partial(warpmill.moe, **self.operands(layer))
+        new, call = self.to_plan_with(layer)
         width, dispatcher = layer.hidden_size, layer.dispatcher._inners[0]
         if sender := getattr(dispatcher, "_normal_dispatcher", None):
             data, out = new(most, width, dtype=self.sent_type(sender)), new(most, width, dtype=self.dtype)
@@ -150,8 +138,8 @@ class DeepEP(_Experts):
         return torch.float8_e4m3fn if name == "fp8" else self.dtype
 
 
-def experts(layer: Any, server: Server) -> Standard | DeepEP:
+def experts(layer: Any, owner: Any, server: Server) -> Standard | DeepEP:
     require(server.why_no_experts is None, str(server.why_no_experts))
     exchange = get_moe_a2a_backend().value
     require(exchange in ("none", "deepep"), f"the all-to-all back end is {exchange}")
-    return (Standard if exchange == "none" else DeepEP)(layer, server)
+    return (Standard if exchange == "none" else DeepEP)(layer, owner, server)

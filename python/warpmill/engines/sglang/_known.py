@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from warpmill.engines import _policy
 
+if TYPE_CHECKING:
+    from collections.abc import Collection
+
 _CONFIG = "packed_modules_mapping is_checkpoint_fp8_serialized kv_cache_quant_algo"
 _MODELOPT = f"{_CONFIG} exclude_modules"
 _EXPERTS = "quant_config runner moe_runner_config"
 _LINEAR = "quant_config cutlass_fp8_supported"
+_INT4 = "packed_modules_mapping weight_bits pack_factor group_size lm_head_quantized full_config quant_type"
 _BLOCKS = "block_quant use_mxfp8 weight_block_size"
 # A field that is not listed, such as `use_marlin` or `is_fp4_expert`, must be at its default.
 _FIELDS = {
@@ -37,13 +41,35 @@ _FIELDS = {
     "ModelOptFp8LinearMethod": f"{_LINEAR} enable_flashinfer_bmm",
     "CompressedTensorsLinearMethod": "quant_config quantization_config",
     "CompressedTensorsW8A8Fp8": "weight_quant strategy is_static_input_scheme weight_block_size w8a8_block_fp8_linear",
+    "Mxfp4Config": "packed_modules_mapping is_checkpoint_mxfp4_serialized ignored_layers",
+    "Mxfp4MoEMethod": f"""{_EXPERTS} prefix use_triton_kernels with_bias flashinfer_mxfp4_moe_precision num_experts
+        intermediate_size_per_partition hidden_size""",
+    "Mxfp4FlashinferCutlassMoEMethod": f"{_EXPERTS} prefix _fp8 _swiglu_limit_tensor",
+    "CompressedTensorsWNA16": "pack_factor strategy symmetric group_size quant_type kernel_config",
+    "CompressedTensorsWNA16MoE": f"""{_EXPERTS} num_bits packed_factor strategy group_size actorder sym num_gpu_experts
+        is_k_full""",
+    "CompressedTensorsW4A16Fp4": "has_input_global_scale group_size",
+    "CompressedTensorsW4A16Nvfp4MoE": f"{_EXPERTS} has_input_global_scale group_size",
+    "ModelOptFp4Config": f"{_MODELOPT} is_checkpoint_nvfp4_serialized is_w4a16 group_size",
+    "ModelOptFp4LinearMethod": "quant_config quant_mode",
+    "ModelOptNvFp4A16LinearMethod": "quant_config",
+    "ModelOptNvFp4FusedMoEMethod": f"{_EXPERTS} _moe_runner_backend",
+    **dict.fromkeys(("AWQConfig", "AWQMarlinConfig"), f"{_INT4} zero_point modules_to_not_convert"),
+    "GPTQMarlinConfig": f"{_INT4} is_sym dynamic",
+    **dict.fromkeys(
+        ("AWQLinearMethod", "AWQMoEMethod", "GPTQMarlinLinearMethod", "GPTQMarlinMoEMethod"), "quant_config quant_type"
+    ),
+    **dict.fromkeys(
+        ("AWQLinearScheme", "AWQMarlinLinearScheme", "AWQMoEScheme", "GPTQMarlinLinearScheme", "GPTQMarlinMoEScheme"),
+        "quant_config kernel moe_runner_config",
+    ),
 }
-_MODULE_FIELDS = set(vars(torch.nn.Module()))
+# The last is ours, on the method of a layer that is held.
+_COMMON_FIELDS = {*vars(torch.nn.Module()), "process_weights_after_loading"}
 
 
 def require(condition: object, why_not: str) -> None:
-    if not condition:
-        raise NotImplementedError(why_not)
+    _policy.leave_if(not condition, why_not)
 
 
 def _is_default(owner: Any, name: str, value: Any) -> bool:
@@ -58,19 +84,23 @@ def require_known(thing: Any) -> None:
     """A subclass is unknown too, as it may compute anything."""
     kind = type(thing)
     require(kind.__module__.startswith("sglang.") and kind.__name__ in _FIELDS, f"{kind.__name__} is not supported")
-    known = _MODULE_FIELDS.union(_FIELDS[kind.__name__].split())
+    known = _COMMON_FIELDS.union(_FIELDS[kind.__name__].split())
     for name, value in vars(thing).items():
         require(name in known or _is_default(thing, name, value), f"{kind.__name__}.{name} is set")
 
 
-def block_size_of(layer: Any, tensors: str) -> tuple[int, ...] | None:
-    """The weights' block, if they have one, once the layer's method, configuration and `tensors` prove to be known."""
+def require_known_layer(layer: Any, tensors: Collection[str]) -> None:
     method, scheme = layer.quant_method, getattr(layer, "scheme", None)
     for thing in method, scheme, getattr(method, "quant_config", None), getattr(method, "quantization_config", None):
         if thing is not None:
             require_known(thing)
     for name, _ in layer.named_parameters(recurse=False):
-        require(name in tensors.split(), f"the parameter {name} is unknown")
-    block = getattr(scheme or method, "weight_block_size", None)
+        require(name in tensors, f"the parameter {name} is unknown")
+
+
+def block_size_of(layer: Any, tensors: Collection[str]) -> tuple[int, ...] | None:
+    """The weights' block, if they have one, once the layer's method, configuration and `tensors` prove to be known."""
+    require_known_layer(layer, tensors)
+    block = getattr(getattr(layer, "scheme", None) or layer.quant_method, "weight_block_size", None)
     require(block is None or tuple(block) in _policy.BLOCKS, f"blocks of {block} are not supported")
     return block and tuple(block)

@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from warpmill.engines.sglang._server import Server
 
 
-def _layers(model: torch.nn.Module) -> Iterator[tuple[Any, str, Any]]:
-    for layer in model.modules():
-        method = getattr(layer, "quant_method", None)
+def _layers(model: torch.nn.Module) -> Iterator[tuple[Any, Any, str, Any]]:
+    for name, layer in model.named_modules():
+        method, owner = getattr(layer, "quant_method", None), model.get_submodule(name.rpartition(".")[0])
         if isinstance(layer, FusedMoE):
-            yield layer, "layers of experts", experts
+            yield layer, owner, "layers of experts", experts
         elif isinstance(layer, LinearBase) and method is not None and not isinstance(method, UnquantizedLinearMethod):
-            yield layer, "linear layers", Linear
+            yield layer, owner, "linear layers", Linear
 
 
 def _likeness(layer: Any, ours: Any) -> str:
@@ -36,25 +36,28 @@ def _likeness(layer: Any, ours: Any) -> str:
     return repr((tensors, {name: value for name, value in vars(ours).items() if not callable(value)}))
 
 
-def take(model: torch.nn.Module, server: Server) -> str:
-    """Returns the line for the log."""
-    report, taken, distinct = _policy.Report(), [], {}
-    for layer, kind, make in _layers(model):
+def survey(model: torch.nn.Module, server: Server) -> tuple[list[tuple[Any, Any]], str]:
+    """Prepares the kernels. Returns each layer that we can take with what would run it, and the line for the log."""
+    report, offers, distinct = _policy.Report(), [], {}
+    for layer, owner, kind, make in _layers(model):
         try:
-            ours = make(layer, server)
+            ours = make(layer, owner, server)
             if (likeness := _likeness(layer, ours)) not in distinct:
                 for call in ours.calls(layer, 1):  # The library refuses what it cannot run.
                     warpmill.workspace_bytes(call.func, *call.args, **call.keywords)
                 distinct[likeness] = layer, ours
-        except (NotImplementedError, ValueError, TypeError, AttributeError) as fault:
+        except (_policy.Left, NotImplementedError, ValueError, TypeError, AttributeError) as fault:
             report.note(kind, str(fault))
         else:
             report.note(kind, None)
-            taken.append((layer.quant_method, ours))
-    if taken:
+            offers.append((layer, ours))
+    if offers:
         calls = (ours.calls(layer, server.most_tokens) for layer, ours in distinct.values())
         _policy.prepare(itertools.chain.from_iterable(calls))
-    # Models ask for the class of a layer's method, so it stays, and so does all that it does for loading.
-    for method, ours in taken:
-        method.apply = ours.apply
-    return report.line()
+    return offers, report.line()
+
+
+def take(offers: list[tuple[Any, Any]]) -> None:
+    for layer, ours in offers:
+        ours.weights.take(layer)
+        layer.quant_method.apply = ours.apply  # Models ask for the class of a layer's method, so that stays.

@@ -9,6 +9,8 @@ from sglang.srt.layers.moe.utils import initialize_moe_config
 from sglang.srt.layers.quantization.fp8 import Fp8Config, Fp8LinearMethod, Fp8MoEMethod
 from sglang.srt.runtime_context import get_context, get_platform, get_spec
 
+from warpmill.engines.sglang._patches import keep, replaced
+
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
@@ -16,20 +18,6 @@ if TYPE_CHECKING:
 
 # These rearrange the checkpoint's scales for Blackwell.
 _REARRANGERS = {Fp8MoEMethod: "_process_mxfp8_moe_weights", Fp8LinearMethod: "_process_mxfp8_linear_weight_scale"}
-
-
-def _keep(*_: object, **__: object) -> None:
-    pass
-
-
-@contextlib.contextmanager
-def _replaced(owner: type, name: str, value: object) -> Iterator[None]:
-    stock = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, stock)
 
 
 @contextlib.contextmanager
@@ -40,10 +28,10 @@ def _allowed() -> Iterator[bool]:
     least = Fp8Config.get_min_capability
     with contextlib.ExitStack() as stack:
         stack.enter_context(
-            _replaced(Fp8Config, "get_min_capability", lambda c: 90 if c.is_checkpoint_fp8_serialized else least(c))
+            replaced(Fp8Config, "get_min_capability", lambda c: 90 if c.is_checkpoint_fp8_serialized else least(c))
         )
         for owner, name in _REARRANGERS.items():
-            stack.enter_context(_replaced(owner, name, _keep))
+            stack.enter_context(replaced(owner, name, keep))
         yield True
 
 
@@ -63,4 +51,4 @@ def finish(model: Any, line: str) -> None:
             if isinstance(method, owner) and method.use_mxfp8:
                 if not getattr(method.apply, "__module__", "").startswith("warpmill."):
                     raise NotImplementedError(f"SGLang has no MXFP8 kernels for this card. {line}")
-                setattr(method, name, _keep)  # It runs again after each update of the weights.
+                setattr(method, name, keep)  # It runs again after each update of the weights.

@@ -12,12 +12,16 @@ from warpmill.engines import _policy
 
 # Preparing needs a result of each size in memory.
 _MOST_PREPARED_TOKENS = 32768
+# The others expect 4-bit weights in the form of SGLang's own kernels, or rearrange them while they load.
+_PLAIN_LOADERS = ("auto", "safetensors", "pt", "fastsafetensors", "instanttensor", "mistral", "runai_streamer", "dummy")
 
 
 @dataclass(frozen=True)
 class Server:
     why_no_experts: str | None
     why_no_linear: str | None
+    why_no_packed_experts: str | None
+    why_no_packed_linear: str | None
     batch_invariant: bool
     most_tokens: int
     is_first_rank: bool
@@ -39,7 +43,23 @@ def _most_tokens(model_config: Any) -> int:
     return int(min(max(prefill * parallel.attn_dp_size, decode), _MOST_PREPARED_TOKENS))
 
 
-def describe(*, model_config: Any, device: str, gpu_id: int, is_draft_worker: bool, **_: object) -> Server:
+def _why_not_packing(load_config: Any) -> str | None:
+    model, form = context.get_model(), getattr(load_config.load_format, "value", load_config.load_format)
+    is_shared = model.weight_cache_mode != "off" or context.remote_instance_transfer_engine_enabled()
+    return _first_of(
+        {
+            f"the load format is {form}": form not in _PLAIN_LOADERS,
+            "weights are loaded while the server starts": model.is_startup_weight_load_overlap,
+            "weights are shared with another process": is_shared,
+            # Its pool would keep the room of the loaded form beside the packed one.
+            "the memory saver is on": context.get_exec().features.enable_memory_saver,
+        }
+    )
+
+
+def describe(
+    *, model_config: Any, load_config: Any, device: str, gpu_id: int, is_draft_worker: bool, **_: object
+) -> Server:
     # Only the record of arguments tells the user's choice from SGLang's own.
     given, run, lora = context.get_server_args(), context.get_exec(), context.get_lora()
     why = _why_not_device(device, gpu_id) or _first_of(
@@ -65,9 +85,14 @@ def describe(*, model_config: Any, device: str, gpu_id: int, is_draft_worker: bo
             f"SGLang chose the back end {chosen}": chosen not in ("auto", "deep_gemm"),  # It may rearrange weights.
         }
     )
+    why_no_packing, exchange = _why_not_packing(load_config), run.moe.moe_a2a_backend
+    why_no_exchange = _first_of({f"the all-to-all back end is {exchange}": exchange != "none"})
+    named = given.fp4_gemm_runner_backend
     return Server(
         why or why_no_experts,
         why or why_no_linear,
+        why or why_no_experts or why_no_packing or why_no_exchange,
+        why or why_no_packing or _first_of({f"the back end {named} was named": named != "auto"}),
         bool(run.deterministic.enable_deterministic_inference),
         _most_tokens(model_config),
         context.get_parallel().tp_rank == 0,

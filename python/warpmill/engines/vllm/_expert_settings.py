@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from warpmill.engines.vllm._offer import leave_if, require_known
+from warpmill.engines._policy import leave_if
+from warpmill.engines.vllm._offer import require_known
 
 # These subclasses change only how weights are loaded.
 _LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")

@@ -12,9 +12,10 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 
 import warpmill
+from warpmill.engines._policy import leave_if
 from warpmill.engines.vllm._expert_settings import gate_of, require_understood
 from warpmill.engines.vllm._kernel import WarpmillBatchedExperts, WarpmillExperts, hint_for
-from warpmill.engines.vllm._offer import Offer, key_of, leave_if
+from warpmill.engines.vllm._offer import Offer, key_of
 from warpmill.engines.vllm._packed_experts import PackedExperts
 from warpmill.engines.vllm._plain_experts import PlainExperts
 from warpmill.engines.vllm._routing import FusedRouting, settings_of
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
     from torch import Tensor
 
-    from warpmill.engines.vllm._layouts import Layout
+    from warpmill.engines._layouts import Layout
 
 _SENT_BLOCK = 128  # The only one in which DeepEP quantises.
 _SCRATCH: dict[Hashable, dict[int, int]] = {}

@@ -12,24 +12,17 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.utils import replace_parameter
 
 import warpmill
-from warpmill.engines.vllm._offer import (
-    Left,
-    Offer,
-    key_of,
-    leave_if,
-    plain,
-    replace_scales,
-    require_parameters,
-    scales_of,
-)
-from warpmill.engines.vllm._packing import PackedMatrix
+from warpmill.engines._packing import PackedMatrix
+from warpmill.engines._policy import Left, leave_if
+from warpmill.engines.vllm._offer import Offer, key_of, plain, replace_scales, require_parameters, scales_of
+from warpmill.engines.vllm._packing import pack
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Hashable, Iterator, Sequence
 
     from torch import Tensor
 
-    from warpmill.engines.vllm._layouts import Layout
+    from warpmill.engines._layouts import Layout
 
 # An operator takes only tensors and numbers, so it finds the rest of a `Packed` by its packing.
 _FORMS: dict[int, warpmill.Packed] = {}
@@ -83,7 +76,7 @@ class WarpmillPackedLinearMethod(_Method):
         _FORMS[self.packing] = matrix.form
 
     def process_weights_after_loading(self, _: object) -> None:
-        self.matrix.pack()
+        pack(self.matrix)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
         return torch.ops.warpmill_vllm.packed_linear(x, layer.warpmill_packed, self.packing, bias, self.batch_invariant)

@@ -15,9 +15,10 @@ from vllm.platforms import current_platform
 
 import warpmill
 from warpmill.engines import _policy
+from warpmill.engines._policy import Left, leave_if
 from warpmill.engines.vllm import _experts, _linear
 from warpmill.engines.vllm._layouts import layout_of
-from warpmill.engines.vllm._offer import Left, Offer, leave_if, require_known
+from warpmill.engines.vllm._offer import Offer, require_known
 
 _EXPERTS, _LINEAR = "layers of experts", "linear layers"
 # Whoever sets one of these is choosing among vLLM's kernels.

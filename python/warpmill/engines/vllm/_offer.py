@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from vllm.model_executor.utils import replace_parameter
 
-from warpmill.engines._policy import BLOCKS
+from warpmill.engines._policy import BLOCKS, leave_if
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -18,21 +18,12 @@ if TYPE_CHECKING:
 _NEVER_LOADED = torch.finfo(torch.float32).min
 
 
-class Left(Exception):
-    """Why a layer stays with vLLM."""
-
-
 class Offer(NamedTuple):
     """A layer that we can run, and have not yet changed. Layers with one `key` need the same kernels."""
 
     key: Hashable
     calls: Callable[[], Iterable[Callable[..., object]]]
     take: Callable[[], None]
-
-
-def leave_if(condition: object, why: str) -> None:
-    if condition:
-        raise Left(why)
 
 
 def require_known(config: Any, known: str) -> None:

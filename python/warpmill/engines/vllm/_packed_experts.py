@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from warpmill.engines.vllm._layouts import MXFP4
-from warpmill.engines.vllm._offer import key_of, leave_if, plain, require_parameters
-from warpmill.engines.vllm._packing import PackedMatrix, Padding
+from warpmill.engines._layouts import MXFP4
+from warpmill.engines._packing import PackedMatrix
+from warpmill.engines._policy import leave_if
+from warpmill.engines.vllm._offer import key_of, plain, require_parameters
+from warpmill.engines.vllm._packing import Padding, pack
 
 if TYPE_CHECKING:
     from collections.abc import Hashable
 
     from warpmill import Packed
-    from warpmill.engines.vllm._layouts import Layout
+    from warpmill.engines._layouts import Layout
 
 _BIASES = ("w13_bias", "w2_bias")
 
@@ -37,7 +39,7 @@ class PackedExperts:
         # Ranks must agree on the rows that they exchange, even if one of them leaves the layer.
         is_alone = moe.tp_size * moe.ep_size * moe.dp_size * moe.pcp_size == 1
         self.hidden = real[0] if is_alone else loaded[0]
-        paddings: list[Padding | None] = [None, None]
+        layouts = [layout, layout]
         if layout is MXFP4:
             leave_if(real[0] % 32 or real[1] % 32 or real[1] <= 0, f"experts of {real[0]} x {real[1]} on this rank")
         if loaded != real:
@@ -45,11 +47,11 @@ class PackedExperts:
             leave_if(layer.w2_weight[..., real[1] // 2 :].any(), "weights where padding was expected")
             sizes, parts = (loaded, real, (self.hidden, real[1])), 1 if self.is_gpt_oss else moe.w13_num_shards
             first = ((moe.w13_num_shards // parts * inner, hidden) for hidden, inner in sizes)
-            paddings = [Padding(parts, *first), Padding(1, *sizes)]
+            layouts = [layout.through(p.to_run, p.to_save) for p in (Padding(parts, *first), Padding(1, *sizes))]
         self.is_narrowed = loaded[1] != real[1]
         self.matrices = (
-            PackedMatrix(layer, layout, [real[1]] * moe.w13_num_shards, "w13_", paddings[0]),
-            PackedMatrix(layer, layout, [real[0]], "w2_", paddings[1]),
+            PackedMatrix(layer, layouts[0], [real[1]] * moe.w13_num_shards, "w13_"),
+            PackedMatrix(layer, layouts[1], [real[0]], "w2_"),
         )
         self.device = self.matrices[0].form.device
         require_parameters(layer, ["e_score_correction_bias", *_BIASES, *(n for m in self.matrices for n in m.known)])
@@ -76,7 +78,7 @@ class PackedExperts:
 
     def finish_loading(self) -> None:
         for matrix in self.matrices:
-            matrix.pack()
+            pack(matrix)
 
     def take(self) -> None:
         layer, method = self.layer, self.layer.quant_method

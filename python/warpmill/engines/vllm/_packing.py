@@ -1,27 +1,17 @@
-"""Puts a layer's 4-bit weights in packed form, and gives the loaded form back to state dicts."""
+"""Replaces a layer's 4-bit parameters with the packed form, as vLLM's own kernels do with theirs."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from vllm.model_executor.utils import replace_parameter
 
-from warpmill import checkpoints
-from warpmill.engines.vllm._offer import leave_if, plain
-
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-
     from torch import Tensor
 
-    from warpmill import Packed, Unpacked
-    from warpmill.engines.vllm._layouts import Layout
-
-# Experts are converted in so many turns, as a reader may copy what it is given several times.
-_TURNS = 16
+    from warpmill import Unpacked
+    from warpmill.engines._packing import PackedMatrix
 
 
 class Padding(NamedTuple):
@@ -52,77 +42,15 @@ class Padding(NamedTuple):
         return self._cleared(weights, self.loaded)
 
 
-class PackedMatrix:
-    """The weights of a linear layer, or with a `prefix` one matrix of every expert. `widths` are the rows it joins.
-
-    The layer holds the bytes as a parameter, so that vLLM reloads and balances them in place.
-    """
-
-    def __init__(
-        self, layer: Any, layout: Layout, widths: Sequence[int], prefix: str = "", padding: Padding | None = None
-    ) -> None:
-        self.layer, self.layout, self.widths, self.prefix, self.padding = layer, layout, widths, prefix, padding
-        self.name, self.hook = f"{prefix}warpmill_packed", None
-        self.names = [prefix + name for name in (*layout.packed, *layout.beside)]
-        self.known = [*self.names, *(prefix + name for name in layout.unused)]
-        self.experts = len(getattr(layer, self.names[0])) if prefix else 1
-        first = self._read(slice(1))
-        k = 2 * first.codes.shape[-1]
-        leave_if(layout.group > 0 and k % layout.group, f"a group of {layout.group} that the ranks share")
-        sample = first.pack()  # So the library refuses, and compiles, before anything has changed.
-        self.size, self.form = sample.data.shape[-1], dataclasses.replace(sample, data=sample.data.new_empty(0))
-
-    def _turns(self) -> list[slice]:
-        step = -(-self.experts // _TURNS)
-        return [slice(first, first + step) for first in range(0, self.experts, step)]
-
-    def _stack(self, tensor: Tensor) -> Tensor:
-        return tensor if self.prefix else tensor[None]
-
-    def _read(self, experts: slice) -> Unpacked:
-        tensors = [self._stack(plain(getattr(self.layer, name)))[experts] for name in self.names]
-        if tensors[1].dtype != torch.float8_e4m3fn:
-            weights = self.layout.read(*tensors)
-            return self.padding.to_run(weights) if self.padding else weights
-        # vLLM would use one global scale for all the matrices that it has joined.
-        codes, scales, factors = tensors
-        parts = codes.split(self.widths, 1), scales.split(self.widths, 1), factors.reshape(len(codes), -1).unbind(1)
-        return checkpoints.join(*(self.layout.read(*part) for part in zip(*parts, strict=True)))
-
-    def over(self, data: Tensor) -> Packed:
-        return dataclasses.replace(self.form, data=plain(data))
-
-    def weights(self) -> Packed:
-        return self.over(getattr(self.layer, self.name))
-
-    def blank(self) -> Packed:
-        """For planning."""
-        return self.over(self.form.data.new_empty((self.experts, self.size) if self.prefix else self.size))
-
-    def pack(self) -> None:
-        """What was loaded stays as empty parameters, as vLLM asks some for their type, device or number of experts."""
-        data = self.blank().data
-        # torch marks a hook with an attribute, which a bound method cannot take.
-        self.hook = self.hook or self.layer.register_state_dict_post_hook(functools.partial(self._unpack_into))
-        for experts in self._turns():
-            self._stack(data)[experts] = self._read(experts).pack().data
-        for name in self.names[: len(self.layout.packed)]:
-            replace_parameter(self.layer, name, getattr(self.layer, name).new_empty(*data.shape[:-1], 0, 0))
-        replace_parameter(self.layer, self.name, data)
-        for name in *self.names, self.name:
-            getattr(self.layer, name).weight_loader = _refuse_to_load
-
-    def _unpack_into(self, _: object, state: dict[str, Tensor], prefix: str, __: object) -> None:
-        """On the CPU, as the card has no room for a second model."""
-        if (data := state.pop(prefix + self.name, None)) is None:
-            return
-        turns = []
-        for experts in self._turns():
-            weights = self.over(self._stack(data)[experts]).unpack()
-            written = self.layout.write(self.padding.to_save(weights) if self.padding else weights)
-            turns.append([written[name].cpu() for name in self.layout.packed])
-        for name, pieces in zip(self.names, zip(*turns, strict=True), strict=False):
-            state[prefix + name] = torch.cat(pieces) if self.prefix else pieces[0][0]
+def pack(matrix: PackedMatrix) -> None:
+    """What was loaded stays as empty parameters, as vLLM asks some for their type, device or number of experts."""
+    layer, data = matrix.layer, matrix.blank().data
+    matrix.pack_into(data)
+    for name in matrix.replaced:
+        replace_parameter(layer, name, getattr(layer, name).new_empty(*data.shape[:-1], 0, 0))
+    replace_parameter(layer, matrix.name, data)
+    for name in *matrix.names, matrix.name:
+        getattr(layer, name).weight_loader = _refuse_to_load
 
 
 def _refuse_to_load(*_: object, **__: object) -> None:

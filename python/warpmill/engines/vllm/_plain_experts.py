@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 from vllm.model_executor.layers.quantization.utils.fp8_utils import process_fp8_input_tensor_strategy_moe
 from vllm.model_executor.utils import replace_parameter
 
+from warpmill.engines._policy import leave_if
 from warpmill.engines.vllm._expert_settings import METHODS
-from warpmill.engines.vllm._offer import key_of, leave_if, plain, replace_scales, require_parameters, scales_of
+from warpmill.engines.vllm._offer import key_of, plain, replace_scales, require_parameters, scales_of
 
 if TYPE_CHECKING:
     from collections.abc import Hashable

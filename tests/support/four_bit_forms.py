@@ -1,4 +1,4 @@
-"""The 4-bit forms that vLLM reads. They are encoded here, apart from the package's own writers."""
+"""The 4-bit forms that the engines read. They are encoded here, apart from the package's own writers."""
 
 import torch
 from four_bit import decoded, drawn
@@ -82,6 +82,7 @@ FOUR_BIT_FORMS = {
     "modelopt-nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4", _modelopt),
     "awq": ({"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}, "int4_128_zeros_fp16", _awq),
     "gptq": (_GPTQ | {"group_size": -1}, "int4_rows_fp16", _gptq),
+    "gptq-32": (_GPTQ | {"group_size": 32}, "int4_32", _gptq),
 }
 
 
