@@ -211,7 +211,11 @@ def shards(folder, name, ep_size):
 
 
 def in_ranks(check):
-    ranks = [multiprocessing.get_context("fork").Process(target=check, args=(rank,)) for rank in range(2)]
+    def start(rank):
+        torch.set_num_threads(1)  # Torch makes a new pool after a fork, and a loader's threads would race to do so.
+        check(rank)
+
+    ranks = [multiprocessing.get_context("fork").Process(target=start, args=(rank,)) for rank in range(2)]
     for rank in ranks:
         rank.start()
     for rank in ranks:
