@@ -60,7 +60,7 @@ def test_each_form(engine, tmp_path, form, dtype):
         assert torch.equal(data.float() * scale, expected)
 
 
-@pytest.mark.parametrize("form", ["plain", "fp8-128", "fp8-tensor", "modelopt-mx"])
+@pytest.mark.parametrize("form", ["plain", "fp8-128", "fp8-tensor", "modelopt-mx", "fp8-static", "modelopt-static"])
 @in_vllm
 def test_weights_are_reloaded_in_place(engine, tmp_path, form):
     from vllm.model_executor.model_loader.reload.inplace import reload_weights

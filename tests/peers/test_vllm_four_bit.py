@@ -92,6 +92,22 @@ def test_each_form_runs_is_saved_and_is_reloaded(engine, tmp_path, form):
 
 
 @in_vllm
+def test_a_reload_waits_for_the_last_scale(engine, tmp_path):
+    """With many small experts, a scale is no larger than the shapes that gates and ups have both written."""
+    from safetensors.torch import load_file
+    from vllm.model_executor.model_loader.reload.inplace import reload_weights
+
+    sizes = {"num_experts": 256, "moe_intermediate_size": 64}
+    write(tmp_path, "compressed-int4", **sizes)
+    model, config = engine.load(tmp_path)
+    before = state_of(model)
+    tensors = load_file(tmp_path / "model.safetensors").items()
+    reload_weights(config, model, sorted(tensors, key=lambda item: item[0].endswith("weight_scale")), None, True)
+    for name, tensor in state_of(model).items():
+        assert torch.equal(bytes_of(tensor), bytes_of(before[name])), name
+
+
+@in_vllm
 def test_a_sharded_state_loads_again(engine, tmp_path):
     from vllm.model_executor.model_loader import ShardedStateLoader
 

@@ -10,6 +10,7 @@ from vllm import envs
 from vllm.model_executor.layers.fused_moe import all2all_utils
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 import warpmill
 from warpmill.engines._policy import leave_if
@@ -88,6 +89,7 @@ class _Experts:
     def take(self) -> None:
         method = self.method
         self.weights.take()
+        _count_each_write(self.layer)
         method.experts_cls = WarpmillBatchedExperts if self.is_batched else WarpmillExperts
         method.process_weights_after_loading = self.finish_loading
         if self.routing:
@@ -108,6 +110,14 @@ class _Experts:
         sizes = (dispatcher.max_num_tokens_per_rank(), dispatcher.num_dispatchers()) if self.is_batched else ()
         experts = self.method.experts_cls(self.moe, sent, *sizes, operands=self.operands, scratch=self.scratch)
         self.method.moe_quant_config, self.method.moe_kernel = sent, FusedMoEKernel(dispatcher, experts)
+
+
+def _count_each_write(layer: Any) -> None:
+    """A reload ends a layer once as many elements have come as it has, but gates and ups both write these."""
+    recorded, _ = get_layerwise_info(layer).restore_metadata
+    for name, rank in ("w13_input_scale", 1), ("w13_weight_shape", 2):
+        if name in recorded and recorded[name].ndim == rank:
+            recorded[name].weight_loader_numel = recorded[name].numel() * layer.moe_config.w13_num_shards
 
 
 def offer(layer: Any, config: Any, runner: Any, layout: Layout | None) -> Offer:
