@@ -135,7 +135,9 @@ def test_two_ranks_share_mxfp4(parent_of_ranks, tmp_path, name, runner, ep_size)
     parent_of_ranks("four_bit.serves", tmp_path, name, runner, 2, ep_size)
 
 
-@pytest.mark.parametrize("check", ["applies_deepseeks_factor", "reads_matrices_that_were_joined_on_disk"])
+@pytest.mark.parametrize(
+    "check", ["applies_deepseeks_factor", "balances_experts", "reads_matrices_that_were_joined_on_disk"]
+)
 def test_a_4_bit_model(engine, tmp_path, check):
     engine(f"four_bit.{check}", tmp_path)
 

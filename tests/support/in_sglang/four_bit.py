@@ -23,7 +23,7 @@ from in_sglang.checkpoints import (
     write,
 )
 from in_sglang.engine import DEVICE
-from in_sglang.models import compare, in_ranks, load_all, replayable, run, tokens
+from in_sglang.models import compare, in_ranks, load_all, reload, replayable, run, tokens
 from in_sglang.reference import assert_near
 
 # isort: split
@@ -87,7 +87,7 @@ def _deepseek_v4(folder):
     return expert
 
 
-def _serve(folder, name, expert, runner, rank=0, **ranks):
+def _serve(folder, name, versions, runner, rank=0, **ranks):
     more = {"attention_backend": None, "chunked_prefill_size": 256} if name == "deepseek-v4" else {}
     with (
         mock.patch.object(mxfp4_flashinfer_cutlass_moe, "is_flashinfer_available", return_value=True),
@@ -104,21 +104,22 @@ def _serve(folder, name, expert, runner, rank=0, **ranks):
         x, weights, ids = tokens(23, Form())
         ids = ids.clamp(min=0)
         shares = [(weights * (ids == e)).sum(1, keepdim=True).cpu() for e in range(EXPERTS)]
-        expected = sum(share * expert(x.float().cpu(), e) for e, share in enumerate(shares))
-        for _ in "as loaded", "after an update that brings nothing":
+        for place, expert in versions.items():
+            if place != folder:
+                reload(model, place)
+            expected = sum(share * expert(x.float().cpu(), e) for e, share in enumerate(shares))
             part = block.experts(x, StandardTopKOutput(weights, ids, None))
             assert_near(tensor_model_parallel_all_reduce(part), expected, Form())
-            with _updating(model):
-                pass
 
 
 def serves(folder, name, runner, tp_size=1, ep_size=1):
     torch.manual_seed(1)
-    expert = {"gpt-oss": _gpt_oss, "deepseek-v4": _deepseek_v4}[name](folder)
+    write_to = {"gpt-oss": _gpt_oss, "deepseek-v4": _deepseek_v4}[name]
+    versions = {place: write_to(place) for place in (folder, folder / "next")}
     if tp_size == 1:
-        _serve(folder, name, expert, runner)
+        _serve(folder, name, versions, runner)
     else:
-        in_ranks(lambda rank: _serve(folder, name, expert, runner, rank, tp_size=tp_size, ep_size=ep_size))
+        in_ranks(lambda rank: _serve(folder, name, versions, runner, rank, tp_size=tp_size, ep_size=ep_size))
 
 
 def applies_deepseeks_factor(folder):
@@ -168,6 +169,21 @@ def updates(folder, name):
             values[part] = others[part]
             compare(replay(), inputs, values, form)
         assert _bytes_of(model) == memory
+
+
+def balances_experts(folder):
+    """Load balancing moves the rows of the tensors that a model lists, and may then update others from disk."""
+    values = write(folder, form := FORMS["modelopt-nvfp4"])
+    with engine.running(folder):
+        model, layer = load_all(form)
+        for tensor in layer.mlp.get_moe_weights():
+            tensor.copy_(tensor.flip(0))
+        x, weights, ids = tokens(19, form)
+        routing = StandardTopKOutput(weights, ids.where(ids < 0, EXPERTS - 1 - ids), None)
+        for _ in "as moved", "after an update that brings nothing":
+            assert_near(layer.mlp.experts(x, routing), reference.experts(x, weights, ids, values, form), form)
+            with _updating(model):
+                pass
 
 
 def gives_back_what_was_loaded(folder, name):

@@ -66,7 +66,7 @@ class _PackedWeights:
 
 
 class Linear:
-    def __init__(self, layer: Any, _: object, server: Server) -> None:
+    def __init__(self, layer: Any, server: Server) -> None:
         self.weights = _PackedWeights(layer, server) if is_four_bit(layer) else _Fp8Weights(layer, server)
         self.dtype = layer.params_dtype
         self.options: dict[str, Any] = {"batch_invariant": server.batch_invariant}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,13 +22,13 @@ if TYPE_CHECKING:
     from warpmill.engines.sglang._server import Server
 
 
-def _layers(model: torch.nn.Module) -> Iterator[tuple[Any, Any, str, Any]]:
+def _layers(model: torch.nn.Module) -> Iterator[tuple[Any, str, Any]]:
     for name, layer in model.named_modules():
-        method, owner = getattr(layer, "quant_method", None), model.get_submodule(name.rpartition(".")[0])
+        method = getattr(layer, "quant_method", None)
         if isinstance(layer, FusedMoE):
-            yield layer, owner, "layers of experts", experts
+            yield layer, "layers of experts", partial(experts, layer, model.get_submodule(name.rpartition(".")[0]))
         elif isinstance(layer, LinearBase) and method is not None and not isinstance(method, UnquantizedLinearMethod):
-            yield layer, owner, "linear layers", Linear
+            yield layer, "linear layers", partial(Linear, layer)
 
 
 def _likeness(layer: Any, ours: Any) -> str:
@@ -39,9 +40,9 @@ def _likeness(layer: Any, ours: Any) -> str:
 def survey(model: torch.nn.Module, server: Server) -> tuple[list[tuple[Any, Any]], str]:
     """Prepares the kernels. Returns each layer that we can take with what would run it, and the line for the log."""
     report, offers, distinct = _policy.Report(), [], {}
-    for layer, owner, kind, make in _layers(model):
+    for layer, kind, make in _layers(model):
         try:
-            ours = make(layer, owner, server)
+            ours = make(server)
             if (likeness := _likeness(layer, ours)) not in distinct:
                 for call in ours.calls(layer, 1):  # The library refuses what it cannot run.
                     warpmill.workspace_bytes(call.func, *call.args, **call.keywords)

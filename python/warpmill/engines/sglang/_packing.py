@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+from sglang.srt.layers.quantization.base_config import QuantizeMethodBase
 from sglang.srt.model_loader import loader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 
@@ -133,8 +134,11 @@ def take(layer: Any, matrices: Sequence[Matrix]) -> None:
 
     for matrix in matrices:
         matrix.take()
-    layer.quant_method.restore_weights_before_loading = open_all
-    setattr(layer.quant_method, _REARRANGER, close_all)
+    method = layer.quant_method
+    if not isinstance(method, QuantizeMethodBase):  # SGLang announces an update only to those.
+        method.__class__ = type(type(method).__name__, (type(method), QuantizeMethodBase), {})
+    method.restore_weights_before_loading = open_all
+    setattr(method, _REARRANGER, close_all)
     layer._weight_export_error = _NO_EXPORT
 
 
