@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from warpmill._attributes import require_tensor
-from warpmill._pack import Packed
+from warpmill._pack import Packed, with_packing
 from warpmill._settings import Settings, data_of, given_output, options_of, result_type, scratch_of
 from warpmill._torch import library
 
@@ -47,7 +47,7 @@ def linear(
             raise ValueError(f"out has shape {list(out.shape)}: it must be contiguous, with x's but for the last size")
         d = _as_matrix(out)
         x = (_as_matrix(data), _as_matrix(require_tensor(x[1], "x[1]"))) if data is not x else _as_matrix(data)
-    b, packing = (w.data, w.packing) if isinstance(w, Packed) else (w, 0)
+    b, packing = with_packing(w)
     library().linear(
         options_of(settings),
         a=x,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from warpmill._attributes import require_tensor
-from warpmill._pack import Packed
+from warpmill._pack import Packed, with_packing
 from warpmill._route import route_flags
 from warpmill._scales import is_quantized_whole
 from warpmill._settings import Settings, choice_of, data_of, given_output, options_of, result_type, scratch_of
@@ -126,13 +126,13 @@ def moe(
             slots = (*data.shape[:1], top_k) if routing else require_tensor(topk_ids, "topk_ids").shape
             shape = (*slots, *data.shape[-1:])
         out = data.new_empty(shape, dtype=result_type(data, out_dtype))
-    weights: dict[str, Any] = {"w1": gate, "up": up, "w2": w2}
+    packings: dict[str, Any] = {}
     if isinstance(gate, Packed) or isinstance(w2, Packed) or isinstance(up, Packed):
-        for name in "w1", "up", "w2":
-            if isinstance(w := weights[name], Packed):
-                weights[name], weights[f"{name}_packing"] = w.data, w.packing
+        gate, packings["w1_packing"] = with_packing(gate)
+        up, packings["up_packing"] = with_packing(up)
+        w2, packings["w2_packing"] = with_packing(w2)
     library().moe(
-        options_of(settings), x=x, **weights, topk_ids=topk_ids, topk_weights=topk_weights,
+        options_of(settings), x=x, w1=gate, up=up, w2=w2, **packings, topk_ids=topk_ids, topk_weights=topk_weights,
         expert_map=expert_map, counts=counts, out=given_output(out, out_dtype), status=status, alpha=alpha, beta=beta,
         limit=limit or 0.0, factor=factor, expected_m=expected_m, flags=flags, bias1=bias1, bias2=bias2,
         static_x_scale=scales[0], static_h_scale=scales[1], **scratch_of(workspace), **routing,

@@ -100,6 +100,11 @@ class Packed:
         return Unpacked.pack, (self.unpack(),)
 
 
+def with_packing(weights: Any) -> tuple[Any, int]:
+    """As the library takes them. The packing of any other weights is 0."""
+    return (weights.data, weights.packing) if isinstance(weights, Packed) else (weights, 0)
+
+
 def _stacked(tensor: Tensor, inner: int) -> Tensor:
     return tensor.flatten(0, -inner - 1) if tensor.dim() > inner + 1 else tensor
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from warpmill import _moe
 from warpmill._attributes import require_tensor
-from warpmill._pack import Packed
+from warpmill._pack import with_packing
 from warpmill._scales import quantize
 from warpmill._settings import data_of, given_output, result_type
 from warpmill._torch import no_gradient
@@ -70,7 +70,7 @@ def moe(
     A token goes once to each rank that has any of its experts, and their FP32 sums are added in the order of the ranks.
     Every rank must call it, even with no tokens. It waits for the GPU, to learn how many rows travel.
     """
-    data, experts = data_of(x, "x"), len(w2.data if isinstance(w2, Packed) else data_of(w2, "w2"))
+    data, experts = data_of(x, "x"), len(data_of(with_packing(w2)[0], "w2"))
     rank, ranks, has_map = dist.get_rank(group), dist.get_world_size(group), expert_map is not None
     everyone = torch.arange(ranks * experts, device=data.device)
     owners = everyone // max(1, experts)

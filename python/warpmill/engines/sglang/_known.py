@@ -89,6 +89,11 @@ def require_known(thing: Any) -> None:
         require(name in known or _is_default(thing, name, value), f"{kind.__name__}.{name} is set")
 
 
+def maker_of(layer: Any) -> Any:
+    """The object that made its weights."""
+    return getattr(layer, "scheme", None) or layer.quant_method
+
+
 def require_known_layer(layer: Any, tensors: Collection[str]) -> None:
     method, scheme = layer.quant_method, getattr(layer, "scheme", None)
     for thing in method, scheme, getattr(method, "quant_config", None), getattr(method, "quantization_config", None):
@@ -101,6 +106,6 @@ def require_known_layer(layer: Any, tensors: Collection[str]) -> None:
 def block_size_of(layer: Any, tensors: Collection[str]) -> tuple[int, ...] | None:
     """The weights' block, if they have one, once the layer's method, configuration and `tensors` prove to be known."""
     require_known_layer(layer, tensors)
-    block = getattr(getattr(layer, "scheme", None) or layer.quant_method, "weight_block_size", None)
+    block = getattr(maker_of(layer), "weight_block_size", None)
     require(block is None or tuple(block) in _policy.BLOCKS, f"blocks of {block} are not supported")
     return block and tuple(block)

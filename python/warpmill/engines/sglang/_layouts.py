@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from warpmill import checkpoints
 from warpmill.engines._layouts import COMPRESSED_NVFP4, MODELOPT, MXFP4, Layout, awq, by_columns, compressed_int4, gptq
 from warpmill.engines._policy import leave_if
+from warpmill.engines.sglang._known import maker_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -45,17 +46,13 @@ _LAYOUTS: dict[str, Callable[[Any], Layout]] = {
 }
 
 
-def _maker(layer: Any) -> Any:
-    return getattr(layer, "scheme", None) or layer.quant_method
-
-
 def is_four_bit(layer: Any) -> bool:
     """Classes are told by name, so a subclass is unknown."""
-    return type(_maker(layer)).__name__ in _LAYOUTS
+    return type(maker_of(layer)).__name__ in _LAYOUTS
 
 
 def layout_of(layer: Any) -> Layout:
-    return _LAYOUTS[type(_maker(layer)).__name__](_maker(layer))
+    return _LAYOUTS[type(maker_of(layer)).__name__](maker_of(layer))
 
 
 def swap_halves(weights: Unpacked) -> Unpacked:

@@ -9,6 +9,7 @@ import torch
 from sglang.srt.layers.quantization import fp8_utils
 
 import warpmill
+from warpmill.engines._blanks import result_and_input
 from warpmill.engines.sglang import _packing
 from warpmill.engines.sglang._known import block_size_of, require, require_known_layer
 from warpmill.engines.sglang._layouts import is_four_bit, layout_of
@@ -79,8 +80,7 @@ class Linear:
 
     def calls(self, layer: Any, most: int) -> Iterator[partial[Tensor]]:
         operands = self.weights.to_plan_with(layer)
-        w = operands["w"][0] if isinstance(operands["w"], tuple) else operands["w"]
-        out, x = (torch.empty(most, size, dtype=self.dtype, device=w.device) for size in w.shape)
+        out, x = result_and_input(operands["w"], most, self.dtype)
         # A model may add the bias itself, or on one rank only.
         for bias in [None] if getattr(layer, "bias", None) is None else [layer.bias, None]:
             for m in range(1, most + 1):

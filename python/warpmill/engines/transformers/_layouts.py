@@ -18,6 +18,13 @@ def _require(name: str, value: Any, *known: Any) -> None:
         raise UnfitError(f"{name} is {value!r}")
 
 
+def _checked_group(described: dict[str, Any]) -> int | None:
+    size: int | None = described.get("group_size")
+    if size is not None and size > 0 and size % 32:
+        raise UnfitError(f"group_size is {size}")
+    return size
+
+
 def _compressed(described: dict[str, Any]) -> Layout | None:
     groups = [group for group in (described.get("config_groups") or {}).values() if isinstance(group, dict)]
     weights = [group.get("weights") or {} for group in groups]
@@ -35,8 +42,7 @@ def _compressed(described: dict[str, Any]) -> Layout | None:
         _require("output_activations", group.get("output_activations"), None)
         if each.get("type") != "float":
             _require("input_activations", group.get("input_activations"), None)
-            if (size := each.get("group_size") or -1) > 0 and size % 32:
-                raise UnfitError(f"group_size is {size}")
+            _checked_group(each)
     sizes = {each.get("group_size") for each in weights}
     return Layout(
         partial(checkpoints.from_compressed_tensors, group_size=sizes.pop() if len(sizes) == 1 else None),
@@ -50,10 +56,7 @@ def _compressed(described: dict[str, Any]) -> Layout | None:
 
 def _group_size(described: dict[str, Any]) -> int | None:
     _require("bits", described.get("bits", 4), 4)
-    size: int | None = described.get("group_size")
-    if size is not None and size > 0 and size % 32:
-        raise UnfitError(f"group_size is {size}")
-    return size
+    return _checked_group(described)
 
 
 def _awq(described: dict[str, Any]) -> Layout:

@@ -12,6 +12,7 @@ import torch
 from warpmill._linear import linear
 from warpmill._moe import moe
 from warpmill.engines import _policy
+from warpmill.engines._blanks import result_and_input
 from warpmill.engines.transformers._experts import biases_of, operand_of
 from warpmill.engines.transformers._fp8 import products_of
 from warpmill.engines.transformers._survey import NAME, keywords_for, names_of, why_not_weight
@@ -40,8 +41,7 @@ def _layer_calls(module: Any, dtype: torch.dtype, keywords: dict[str, Any]) -> I
 
 
 def _linear_calls(product: dict[str, Any], dtype: torch.dtype) -> Iterator[functools.partial[Tensor]]:
-    weight = product["w"][0] if isinstance(product["w"], tuple) else product["w"]
-    out, x = (torch.empty(_TOKENS[-1], size, dtype=dtype, device=weight.device) for size in weight.shape)
+    out, x = result_and_input(product["w"], _TOKENS[-1], dtype)
     return (functools.partial(linear, x[:rows], out=out[:rows], **product) for rows in _TOKENS)
 
 

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.utils import replace_parameter
 
 import warpmill
+from warpmill.engines._blanks import result_and_input
 from warpmill.engines._packing import PackedMatrix
 from warpmill.engines._policy import Left, leave_if
 from warpmill.engines.vllm._offer import Offer, key_of, plain, replace_scales, require_parameters, scales_of
@@ -136,8 +137,7 @@ def _offer(
 
     def calls(most: int = most_rows) -> Iterator[functools.partial[Tensor]]:
         w = weights()
-        first = w[0] if isinstance(w, tuple) else w
-        out, x = (torch.empty(most, size, dtype=layer.params_dtype, device=first.device) for size in first.shape)
+        out, x = result_and_input(w, most, layer.params_dtype)
         for rows in range(1, most + 1):
             for added in (None,) if bias is None else (None, bias):  # A layer may leave its bias to the caller.
                 yield functools.partial(warpmill.linear, x[:rows], w, added, out=out[:rows], **settings)
