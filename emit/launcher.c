@@ -22,7 +22,7 @@ static void take_tensor(const void *data, const int64_t *shape, const int64_t *s
     }
 }
 
-static wm_status lower(const wm_emitted_call *given, wm_purpose purpose, wm_call *call) {
+static wm_status lower_as(const wm_emitted_call *given, wm_aim aim, wm_call *call) {
     if (given->device < -1)
         return WM_INVALID("device is %d: it must be a CUDA ordinal, or -1 for the host", given->device);
     wm_shape shape = wm_emitted.shape;
@@ -46,15 +46,35 @@ static wm_status lower(const wm_emitted_call *given, wm_purpose purpose, wm_call
             take_tensor(given->at[i].data, given->at[i].shape, given->at[i].strides, &x.at[i]);
     x.alpha = given->alpha;
     x.beta = given->beta;
-    x.workspace = purpose == TO_RUN ? given->workspace : NULL;
-    x.workspace_bytes = purpose == TO_RUN && shape.kind != FP8_GEMM ? given->workspace_bytes : 0;
-    WM_TRY(wm_lower_shape(&shape, &x, &shape.options, (wm_aim){.purpose = purpose}, call));
+    x.workspace = aim.purpose == TO_RUN ? given->workspace : NULL;
+    x.workspace_bytes = wm_quantizes_in_kernel(&shape) ? 0 : aim.purpose == TO_RUN ? given->workspace_bytes : INT64_MAX;
+    WM_TRY(wm_lower_shape(&shape, &x, &shape.options, aim, call));
     /* There may be no other plan than one that streams, so a missing workspace is refused, not worked round. */
-    wm_problem *problem = &call->steps[call->count - 1].problem;
+    wm_problem *problem = &call->steps[wm_step_in_place(call, 0) - call->steps].problem;
     problem->terms.workspace_bytes =
         (shape.kind == GEMM || shape.kind == CONV2D) && shape.layout == WM_DENSE ? INT64_MAX : 0;
     problem->has_alpha = shape.kind != FP8_GEMM && shape.kind != PRENORM_GEMM;
     return WM_OK;
+}
+
+static wm_status plan_gemm(const wm_call *call, wm_plan *plan) {
+    wm_target target;
+    WM_TRY(wm_find_target(call->device == WM_CUDA ? NULL : wm_emitted.arch, call->device_index, &target));
+    return wm_plan_step(call, wm_step_in_place(call, 0), &target, plan);
+}
+
+/* Copies also pay wherever the call would otherwise have no kernel but the general one. */
+static wm_status lower(const wm_emitted_call *given, wm_purpose purpose, wm_call *call) {
+    static const wm_copying WAYS[] = {COPY_IF_IT_PAYS, COPY_ALWAYS};
+    wm_aim aim = {purpose, wm_aim_to_plan(wm_emitted.arch).arch, COPY_NEVER};
+    for (size_t i = 0; i < WM_COUNT(WAYS) && (given->device >= 0 || purpose != TO_RUN); i++) {
+        wm_plan plan;
+        WM_TRY(lower_as(given, (wm_aim){purpose, aim.arch, WAYS[i]}, call));
+        if (wm_step_in_place(call, 0)->is_idle ||
+            (plan_gemm(call, &plan) == WM_OK && !plan.config.family->is_last_resort && !wm_is_crowded_by_copies(call)))
+            return WM_OK;
+    }
+    return lower_as(given, aim, call);
 }
 
 wm_status wm_emitted_run(const wm_emitted_call *given, void *stream) {
@@ -65,16 +85,14 @@ wm_status wm_emitted_run(const wm_emitted_call *given, void *stream) {
 
 wm_status wm_emitted_plan(const wm_emitted_call *given, int64_t *bytes, char *name) {
     wm_call call;
-    wm_target target;
     wm_plan plan;
     WM_TRY(lower(given, TO_PLAN, &call));
     if (bytes)
         return wm_workspace_of_call(&call, bytes);
     snprintf(name, WM_PLAN_NAME_BYTES, "none");
-    if (call.steps->is_idle)
+    if (wm_step_in_place(&call, 0)->is_idle)
         return WM_OK;
-    WM_TRY(wm_find_target(call.device == WM_CUDA ? NULL : wm_emitted.arch, call.device_index, &target));
-    WM_TRY(wm_plan_step(&call, call.steps, &target, &plan));
+    WM_TRY(plan_gemm(&call, &plan));
     wm_name_config(&plan.config, name, WM_PLAN_NAME_BYTES);
     return WM_OK;
 }

@@ -5,8 +5,10 @@
 #include <string.h>
 
 #include "exec/gpu.h"
+#include "families/repack.h"
 #include "families/table.h"
 #include "jit/source.h"
+#include "ops/common/copies.h"
 
 static wm_status check_name(const char *name) {
     static const char KEYWORDS[] =
@@ -48,21 +50,38 @@ static wm_status add_plan(const wm_plan *plan, blueprint *r) {
     return add_once(r->plans, &r->plan_count, &config, sizeof config);
 }
 
-/* An emitted FP8 call takes no workspace, so that it is one step. */
-static wm_status lower_one_step(const wm_shape *shape, int64_t m, wm_call *call) {
+static wm_status lower(const wm_target *target, const wm_shape *shape, int64_t m, wm_copying copying, wm_call *call) {
     wm_operands x = wm_describe_operands(shape, m, WM_CUDA, 0);
-    x.workspace_bytes = shape->kind == FP8_GEMM ? 0 : x.workspace_bytes;
-    return wm_lower_shape(shape, &x, &shape->options, (wm_aim){.purpose = TO_PLAN}, call);
+    x.workspace_bytes = wm_quantizes_in_kernel(shape) ? 0 : x.workspace_bytes;
+    return wm_lower_shape(shape, &x, &shape->options, (wm_aim){TO_PLAN, target->device.arch, copying}, call);
 }
 
+/* A call may lack the room for copies, or have sizes at which they pay. --plan need suit only the sizes given. */
 static wm_status add_call(const wm_target *target, const wm_shape *shape, int64_t m, blueprint *r) {
-    wm_call call;
-    wm_plan plan;
-    WM_TRY(lower_one_step(shape, m, &call));
-    if (wm_is_empty(&call.steps->problem))
-        return WM_INVALID("%s is 0: an empty problem has no kernel to emit", empty_flag(shape));
-    WM_TRY(wm_plan_step(&call, call.steps, target, &plan));
-    return add_plan(&plan, r);
+    for (wm_copying copying = COPY_IF_IT_PAYS; copying <= COPY_ALWAYS; copying++) {
+        wm_call call;
+        wm_plan plan;
+        WM_TRY(lower(target, shape, m, copying, &call));
+        const wm_step *step = wm_step_in_place(&call, 0);
+        if (wm_is_empty(&step->problem))
+            return WM_INVALID("%s is 0: an empty problem has no kernel to emit", empty_flag(shape));
+        const wm_status status = wm_plan_step(&call, step, target, &plan);
+        if (status == WM_OK || copying == COPY_IF_IT_PAYS)
+            WM_TRY(status == WM_OK ? add_plan(&plan, r) : status);
+    }
+    return WM_OK;
+}
+
+/* Any call may bring tensors that need them. */
+static wm_status add_copiers(const wm_shape *shape, blueprint *r) {
+    const bool has_copies = shape->kind == CONV2D || (shape->kind == GEMM && wm_may_be_copied(shape->a_type)) ||
+                            (shape->kind == FP8_GEMM && !wm_quantizes_in_kernel(shape));
+    const int32_t types[] = {shape->a_type, shape->d_type};
+    for (size_t i = 0; i < WM_COUNT(types) && has_copies; i++) {
+        const wm_spec spec = wm_repack_spec(wm_type_bytes(types[i]));
+        WM_TRY(add_once(r->kernels, &r->kernel_count, &spec, sizeof spec));
+    }
+    return WM_OK;
 }
 
 /* A convolution's callers also say later how to split K. */
@@ -103,6 +122,7 @@ wm_status make_blueprint(const request *r, blueprint *out) {
         for (size_t i = 0; i < shape.m_count; i++)
             WM_TRY(add_calls(&target, shape, shape.ms[i], out));
     }
+    WM_TRY(add_copiers(&shape, out));
     out->tensors = wm_describe_operands(&shape, shape.ms[0], WM_CUDA, 0);
     if (shape.layout != WM_DENSE)
         out->tensors.at[STATUS] = wm_describe_status(&out->tensors);
@@ -113,7 +133,7 @@ wm_status make_blueprint(const request *r, blueprint *out) {
     wm_call call;
     wm_plan last;
     const wm_config general = wm_open_config(&wm_general_family, 0, 0);
-    WM_TRY(lower_one_step(&shape, shape.ms[0], &call));
+    WM_TRY(lower(&target, &shape, shape.ms[0], COPY_NEVER, &call));
     if (shape.options.flags & WM_BATCH_INVARIANT ||
         wm_try_config(&call.steps->problem, &target.device, &general, &last))
         return WM_OK;

@@ -46,9 +46,10 @@ WM_INLINE i32 wm_reach(i32 pass, wm_axis x) {
     return pass == PASS_DGRAD ? wm_ceil_div(x.padding, x.stride) - wm_corner(pass, x) : (x.taps - 1) * x.dilation;
 }
 
-/* How far past the image's last pixel a window's corner may be. */
+/* How far past the image's last pixel a window's corner may be. There may be fewer outputs than would fit. */
 WM_INLINE i32 wm_last_corner(i32 pass, wm_axis x) {
-    return pass == PASS_DGRAD ? wm_corner(pass, x) + wm_places(pass, x) - x.output : x.padding - wm_reach(pass, x);
+    return pass == PASS_DGRAD ? wm_corner(pass, x) + wm_places(pass, x) - x.output
+                              : wm_min(x.padding - wm_reach(pass, x), x.output * x.stride - x.padding - x.input);
 }
 
 /* What kernels are told. */

@@ -1,5 +1,7 @@
 #include "operations.h"
 
+#include <stdbool.h>
+
 #define FIELD(type, member, name, keyword, to_scale)                                                                   \
     {name,                                                                                                             \
      keyword,                                                                                                          \
@@ -26,13 +28,26 @@ static wm_status room_for_table(const void *args, const wm_options *options, int
     return WM_OK;
 }
 
-static wm_status room_to_quantize(const void *args, const wm_options *options, int64_t *bytes) {
-    return ((const wm_fp8_gemm_args *)args)->a_scale.type ? WM_OK : wm_fp8_gemm_workspace(args, options, bytes);
+/* Or left out. `unit` is a power of two. */
+static bool has_rows_of(const wm_tensor *t, int64_t unit) {
+    int64_t all = t->type && t->rank > 0 ? t->shape[t->rank - 1] | (t->strides[t->rank - 1] != 1) : 0;
+    for (int i = 0; i < t->rank - 1; i++)
+        all |= t->strides[i];
+    return all % unit == 0 && (uintptr_t)t->data % 16 == 0;
+}
+
+/* Most calls have nothing to quantise or to copy. */
+static wm_status room_for_fp8(const void *args, const wm_options *options, int64_t *bytes) {
+    const wm_fp8_gemm_args *x = args;
+    return x->a_scale.type && has_rows_of(&x->a, 16) && has_rows_of(&x->b, 16) && has_rows_of(&x->d, 8) &&
+                   has_rows_of(&x->c, 8)
+               ? WM_OK
+               : wm_fp8_gemm_workspace(args, options, bytes);
 }
 
 /* Each row becomes a function of warpmill._core, and an operator in torch.ops.warpmill. */
 operation operations[] = {
-    {"fp8_gemm", {"d", "status"}, fp8_gemm_from_header, .quick_workspace = room_to_quantize},
+    {"fp8_gemm", {"d", "status"}, fp8_gemm_from_header, .quick_workspace = room_for_fp8},
     {"gemm", {"d", "status"}, gemm_from_header},
     /* A table's results are only addresses. Calling the table written keeps the call in a traced graph. */
     {"grouped_gemm", {"d", "table", "status"}, grouped_gemm_from_header, .quick_workspace = room_for_table},

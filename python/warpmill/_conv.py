@@ -6,7 +6,8 @@ import operator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from warpmill import _torch
-from warpmill._conv_pass import Geometry, as_loaded, run_pass
+from warpmill._attributes import require_tensor
+from warpmill._conv_pass import Geometry, run_pass
 from warpmill._settings import Settings
 from warpmill._types import DGRAD, FPROP, WGRAD
 
@@ -54,6 +55,12 @@ def _integers(name: str, value: Any, count: int) -> tuple[Any, ...]:
     return numbers
 
 
+def _images(tensor: Tensor, name: str) -> Tensor:
+    if require_tensor(tensor, name).dim() != 4:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}: it must have 4 dimensions")
+    return tensor
+
+
 def _geometry_of(stride: Pair, padding: Pair, dilation: Pair) -> Geometry:
     return _integers("stride", stride, 2), _integers("padding", padding, 2), _integers("dilation", dilation, 2)
 
@@ -77,7 +84,7 @@ def conv2d(
     The result is channels-last, and has a gradient. FP32 is exact unless `tf32` is set. docs/convolution.md describes
     the rest.
     """
-    x, weight, geometry = as_loaded(x, "x"), as_loaded(weight, "weight"), _geometry_of(stride, padding, dilation)
+    x, weight, geometry = _images(x, "x"), _images(weight, "weight"), _geometry_of(stride, padding, dilation)
     # The library refuses a stride of 0, and a filter that does not fit.
     sizes = [
         max(0, (size + 2 * pad - (taps - 1) * spread - 1) // max(1, stride) + 1)
@@ -96,7 +103,7 @@ def conv2d_dgrad(
     **options: Unpack[ConvOptions],
 ) -> Tensor:
     """The gradient of `conv2d`'s `x`, as from `torch.nn.grad.conv2d_input`, under the same formula."""
-    operands = as_loaded(weight, "weight"), as_loaded(grad_output, "grad_output")
+    operands = _images(weight, "weight"), _images(grad_output, "grad_output")
     shape = _integers("input_size", input_size, 4)
     return _convolve(DGRAD, *operands, shape, _geometry_of(stride, padding, dilation), **options)
 
@@ -111,6 +118,6 @@ def conv2d_wgrad(
     **options: Unpack[ConvOptions],
 ) -> Tensor:
     """The gradient of `conv2d`'s `weight`, as from `torch.nn.grad.conv2d_weight`, under the same formula."""
-    operands = as_loaded(x, "x"), as_loaded(grad_output, "grad_output")
+    operands = _images(x, "x"), _images(grad_output, "grad_output")
     shape = _integers("weight_size", weight_size, 4)
     return _convolve(WGRAD, *operands, shape, _geometry_of(stride, padding, dilation), **options)

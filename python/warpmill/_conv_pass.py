@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from warpmill import _torch
 from warpmill._attributes import require_tensor
 from warpmill._settings import Settings, activation_of, choice_of, given_output, options_of, result_type
 from warpmill._torch import library
@@ -18,19 +17,9 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _SPLIT_K_MODES = (None, "serial", "parallel")
-_STEM_CHANNELS = 8
 
 Geometry = tuple[tuple[int, ...], ...]
 """The stride, padding and dilation, each down and across."""
-
-
-def as_loaded(tensor: Tensor, name: str) -> Tensor:
-    """A copy costs far less than gathering channels that are not neighbours, unless there are only a few."""
-    if require_tensor(tensor, name).dim() != 4:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}: it must have 4 dimensions")
-    if tensor.stride(1) == 1 or tensor.shape[1] < _STEM_CHANNELS or not tensor.is_cuda:
-        return tensor
-    return tensor.contiguous(memory_format=_torch.torch.channels_last)
 
 
 def run_pass(

@@ -27,7 +27,7 @@ static wm_status read_options(const wm_options *theirs, wm_options *options) {
 
 wm_aim wm_aim_to_plan(const char *arch) {
     wm_device device;
-    return (wm_aim){TO_PLAN, !arch ? 0 : wm_device_preset(arch, &device) == WM_OK ? device.arch : -1};
+    return (wm_aim){TO_PLAN, .arch = !arch ? 0 : wm_device_preset(arch, &device) == WM_OK ? device.arch : -1};
 }
 
 wm_status wm_arch_of_call(const wm_call *call, int32_t *arch) {
@@ -45,6 +45,7 @@ wm_status wm_lower(wm_lowering *lowering, const void *args, const wm_options *op
     memset(call, 0, offsetof(wm_call, steps));
     call->purpose = purpose;
     call->arch = aim.arch;
+    call->copying = aim.copying;
     WM_TRY(read_options(options, &call->options));
     if (call->options.gather && purpose == TO_RUN)
         return WM_INVALID("options.gather is given: it must be NULL, unless the call is only to be compiled");

@@ -8,10 +8,14 @@ typedef enum {
     TO_SIZE, /* The same, as if it had been given a workspace. */
 } wm_purpose;
 
+/* When tensors that the fast kernels cannot take are copied to the workspace, if it has room. */
+typedef enum { COPY_IF_IT_PAYS, COPY_NEVER, COPY_ALWAYS } wm_copying;
+
 /* The steps may depend on the card. */
 typedef struct {
     wm_purpose purpose;
     int32_t arch; /* such as 90; 0 for the call's own device */
+    wm_copying copying;
 } wm_aim;
 
 /* TO_PLAN, for an architecture named like "sm_90a", or NULL. A bad name is left for the planner to refuse. */
@@ -22,6 +26,8 @@ enum { WM_MOST_STEPS = 33, WM_MOST_PLACES = 4 };
 typedef struct {
     wm_purpose purpose;
     int32_t arch;
+    wm_copying copying;
+    bool has_copies;
     wm_options options;
     int32_t device, device_index;
     void *workspace; /* the caller's */
@@ -69,6 +75,9 @@ static inline bool wm_is_launched(const wm_plan *plans, i32 i) {
 
 wm_status wm_run_call(wm_call *call, void *stream);
 wm_status wm_workspace_of_call(const wm_call *call, int64_t *bytes);
+
+/* Whether its copies leave its plans too little of the workspace, so that it had better be lowered with none. */
+bool wm_is_crowded_by_copies(const wm_call *call);
 
 /* ---- inspect.c. `arch` may be NULL for the call's own GPU. ---- */
 

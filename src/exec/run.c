@@ -139,3 +139,11 @@ wm_status wm_workspace_of_call(const wm_call *call, int64_t *bytes) {
     *bytes = needed_bytes(call, plans, true);
     return WM_OK;
 }
+
+bool wm_is_crowded_by_copies(const wm_call *call) {
+    wm_gpu *gpu;
+    wm_plan plans[WM_MOST_STEPS];
+    return call->has_copies && call->device != WM_CPU && wm_gpu_get(call->device_index, &gpu) == WM_OK &&
+           wm_plan_steps(call, wm_gpu_target(gpu), plans) == WM_OK &&
+           needed_bytes(call, plans, false) > call->workspace_bytes;
+}

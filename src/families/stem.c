@@ -1,4 +1,6 @@
 /* The stem kernels: convolutions whose input has a few channels. They run on every GPU from Ampere on. */
+#include "families/stem.h"
+
 #include "families/parts/tiled.h"
 #include "plan/cost/overlap.h"
 #include "shared/stem_frame.h"
@@ -23,6 +25,12 @@ static const char *declines(const wm_problem *problem, const wm_device *device) 
     if (c->pass == PASS_WGRAD && (!problem->terms.workspace_bytes || problem->terms.batch_invariant))
         return "its wgrad needs a workspace, and is not batch-invariant";
     return NULL;
+}
+
+bool wm_suits_stem(const wm_problem *problem) {
+    wm_problem copied = *problem;
+    copied.a_order %= ORDER_ODD_ALONG_K;
+    return (wm_pass_of(problem) == PASS_FPROP || problem->conv->shape.outputs % 8 == 0) && !declines(&copied, NULL);
 }
 
 static void candidates(const wm_problem *problem, const wm_device *device, wm_visitor *visit, void *context) {

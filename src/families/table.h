@@ -19,6 +19,7 @@
     ROW(portable)                                                                                                      \
     ROW(general)                                                                                                       \
     ROW(add_parts)                                                                                                     \
+    ROW(repack)                                                                                                        \
     ROW(upload)                                                                                                        \
     ROW(pad_offsets)                                                                                                   \
     ROW(route)                                                                                                         \

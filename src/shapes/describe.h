@@ -9,6 +9,9 @@ enum { B2 = GEMM_TENSORS, B2_SCALE, BIAS2, WEIGHTS, PAGES, EXPERT_MAP, LOGITS, R
 
 enum { WM_MOST_EMITTED = 256 }; /* plans, or kernels, in a folder of `warpmill emit` */
 
+/* An emitted call of this kind takes no workspace, as it has no kernel that would quantise first. */
+static inline bool wm_quantizes_in_kernel(const wm_shape *s) { return s->kind == FP8_GEMM && !wm_is_fp8(s->a_type); }
+
 /* Which of A, B and D each tensor of a convolution is. */
 typedef struct {
     int x, w, y;

@@ -64,23 +64,34 @@ static wm_status lower_linear(const wm_shape *shape, int64_t m, wm_aim aim, wm_c
     return wm_lower(wm_lower_linear, &args, &shape->options, aim, call);
 }
 
-static wm_status lower_at(sweep *w, int64_t size, wm_call *call) {
+static wm_status lower_at(sweep *w, int64_t size, wm_copying copying, wm_call *call) {
     if (w->capacity)
         w->shape.expected_m = size;
-    return (w->is_through_linear ? lower_linear : wm_lower_for_gpu)(&w->shape, w->capacity ? w->capacity : size,
-                                                                    (wm_aim){TO_PLAN, w->target->device.arch}, call);
+    return (w->is_through_linear ? lower_linear : wm_lower_for_gpu)(
+        &w->shape, w->capacity ? w->capacity : size, (wm_aim){TO_PLAN, w->target->device.arch, copying}, call);
 }
 
 /* A step that a plan takes over is added all the same, since another plan may be named or stand in. */
+static wm_status add_steps(const sweep *w, const wm_call *call, const wm_plan *plans) {
+    for (i32 i = 0; i < call->count && w->search->takes_every_candidate; i++)
+        if (!call->steps[i].family)
+            WM_TRY(add_candidates(w, &call->steps[i].problem));
+    return add_plans(w->search, plans, (size_t)call->count);
+}
+
+/* A caller may give no room for copies, or have a size at which they pay. The line's own plan may then not suit. */
 static wm_status visit(sweep *w, int64_t size) {
     wm_call call;
     wm_plan plans[WM_MOST_STEPS];
-    WM_TRY(lower_at(w, size, &call));
-    WM_TRY(wm_plan_steps(&call, w->target, plans));
-    for (i32 i = 0; i < call.count && w->search->takes_every_candidate; i++)
-        if (!call.steps[i].family)
-            WM_TRY(add_candidates(w, &call.steps[i].problem));
-    return add_plans(w->search, plans, (size_t)call.count);
+    WM_TRY(lower_at(w, size, COPY_ALWAYS, &call));
+    const wm_copying last = call.has_copies ? COPY_ALWAYS : COPY_IF_IT_PAYS;
+    for (wm_copying copying = COPY_IF_IT_PAYS; copying <= last; copying++) {
+        WM_TRY(lower_at(w, size, copying, &call));
+        const wm_status status = wm_plan_steps(&call, w->target, plans);
+        if (status == WM_OK || copying == COPY_IF_IT_PAYS)
+            WM_TRY(status == WM_OK ? add_steps(w, &call, plans) : status);
+    }
+    return WM_OK;
 }
 
 /* A size, and a hash of all that its kernels depend on; 0 if no call can have so many rows. */
@@ -91,7 +102,7 @@ typedef struct {
 
 static sample sample_at(sweep *w, int64_t size) {
     wm_call call;
-    sample s = {size, lower_at(w, size, &call) == WM_OK};
+    sample s = {size, lower_at(w, size, COPY_IF_IT_PAYS, &call) == WM_OK};
     for (const wm_step *step = call.steps; s.key && step < call.steps + call.count; step++) {
         wm_plan plan;
         if (step->family && wm_plan_step(&call, step, w->target, &plan) == WM_OK)

@@ -1,5 +1,5 @@
 #!/bin/sh
-# A compiler launcher for emitted folders, which share support/ and the general kernel: reuse_objects.sh CACHE COMMAND...
+# A compiler launcher for emitted folders, which share support/ and two kernels: reuse_objects.sh CACHE COMMAND...
 # It reuses a result if the flags are the same but for the folder, and so are the source and the folder's headers that
 # it read. The source comes last, and a cache serves one build at a time.
 set -e
@@ -8,7 +8,7 @@ shift
 for source; do :; done
 case $source in
 */support/*.c) folder=${source%/support/*} ;;
-*_general.cu) folder=${source%/*} && set -- "$@" -MD -MF general.d ;;
+*_general.cu | *_repack.cu) folder=${source%/*} && set -- "$@" -MD -MF general.d ;;
 *) exec "$@" ;;
 esac
 

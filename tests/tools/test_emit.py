@@ -245,7 +245,9 @@ def test_the_c_in_the_docs(emitted, device, tmp_path):
 @pytest.mark.filterwarnings("ignore:plain. these sizes")
 def test_odd_and_empty_sizes(emitted, plans_run, device):
     plans = plans_run(emitted("plain"))
-    assert_agrees(emitted("plain"), "plain", device, m=5, n=77, k=33)
+    assert_agrees(emitted("plain"), "plain", device, m=5, n=77, k=523)
+    assert all(plan.startswith("broad") for plan in plans)  # on copies
+    plans.clear()
     assert_agrees(emitted("plain"), "plain", device, m=5, n=8, k=0)
     assert_agrees(emitted("plain"), "plain", device, m=0, n=8, k=8)
     assert set(plans) == {"general", "none"}
@@ -261,7 +263,7 @@ def test_it_runs_on_the_callers_stream_and_warns_of_the_general_kernel(emitted):
     graph.replay()
     assert torch.equal(result, expected)
     with pytest.warns(UserWarning, match="slow general kernel"):
-        emitted("streamed").run(a, b[:, :33])
+        emitted("streamed").run(a, b[:, :3])
 
 
 def test_bad_arguments(emitted):

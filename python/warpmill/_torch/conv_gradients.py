@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpmill._conv_pass import Geometry, as_loaded, run_pass
+from warpmill._conv_pass import Geometry, run_pass
 from warpmill._settings import activation_of
 from warpmill._types import DGRAD, FPROP, WGRAD
 
@@ -37,7 +37,7 @@ class _Convolution(torch.autograd.Function):
 
         def of(name: str) -> Tensor:
             which = {"y": FPROP, "x": DGRAD, "w": WGRAD}[name]
-            left, right = (as_loaded(tensors[read], read) for read in _ROLES[which][:2])
+            left, right = (tensors[read] for read in _ROLES[which][:2])
             run = differentiably if torch.is_grad_enabled() else run_pass
             return run(which, left, right, tensors[name].shape, call["geometry"], **options)
 

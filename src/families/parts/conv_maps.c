@@ -16,6 +16,12 @@ static i64 joint_stride(const i64 *strides, const i32 *sizes, int count) {
     return stride < 0 ? 0 : stride;
 }
 
+wm_view wm_turned(wm_view view) {
+    view = (wm_view){view.data, view.col_stride, view.row_stride, view.group_stride, view.type, 0, view.scan_stride};
+    view.is_vector = view.type && wm_is_vector(&view, view.type);
+    return view;
+}
+
 bool wm_pixels_as_rows(const wm_view *image, const wm_conv *c, bool is_x, wm_view *matrix) {
     const wm_axis down = c->axes[DOWN], across = c->axes[ACROSS];
     const i32 sizes[] = {is_x ? across.input : across.output, is_x ? down.input : down.output, c->batch};
@@ -75,11 +81,17 @@ wm_status wm_map_conv(const wm_problem *problem, const wm_plan *plan, wm_sm90_pa
         WM_TRY(wm_driver_map(
             &other, (wm_map_shape){1, problem->k, problem->m, strip, strip, true, .reads_ahead = ahead}, &p->a_map));
     } else {
-        const i32 box_rows = pass == PASS_DGRAD ? strip : plan->config.tile_n >> (plan->config.pair == PAIR_DOWN);
-        wm_taps_as_groups(&p->gemm.b, c, &other);
-        WM_TRY(wm_map_with_end(&other,
-                               (wm_map_shape){taps, c->outputs, c->inputs, box_rows, strip, true, .reads_ahead = ahead},
-                               &p->b_map, pass == PASS_FPROP ? &p->b_end_map : NULL));
+        const bool is_along = problem->b_order == ORDER_ALONG_K, is_turned = is_along && pass == PASS_DGRAD;
+        const wm_view filters = is_turned ? wm_turned(p->gemm.b) : p->gemm.b;
+        const wm_map_shape shape = {taps,
+                                    is_turned ? c->inputs : c->outputs,
+                                    is_turned ? c->outputs : c->inputs,
+                                    is_along ? plan->config.tile_n >> (plan->config.pair == PAIR_DOWN) : strip,
+                                    strip,
+                                    true,
+                                    .reads_ahead = ahead};
+        wm_taps_as_groups(&filters, c, &other);
+        WM_TRY(wm_map_with_end(&other, shape, &p->b_map, is_along ? &p->b_end_map : NULL));
     }
     return map_results(problem, plan, p);
 }

@@ -10,3 +10,6 @@ bool wm_taps_as_groups(const wm_view *filters, const wm_conv *c, wm_view *stack)
 
 /* For the broad kernel. All of `params` but the maps and what goes with them is already set. */
 wm_status wm_map_conv(const wm_problem *problem, const wm_plan *plan, wm_sm90_params *params);
+
+/* An image or filters with their first and last dimensions swapped. */
+wm_view wm_turned(wm_view view);

@@ -2,6 +2,9 @@
 
 #include <inttypes.h>
 
+#include "ops/common/copies.h"
+#include "plan/cost/copying.h"
+
 /* These keep every tile number below 2^31. An output this large would not fit in any memory. */
 static const int64_t LARGEST_OUTPUT = (int64_t)1 << 38, MOST_TILES = (int64_t)1 << 28;
 
@@ -158,4 +161,64 @@ wm_status wm_close_gemm(const wm_call *call, int64_t expected_m, bool rounds_to_
     /* With no groups, rows that are not stacked are all gaps, and may have to be filled. */
     step->is_idle = !p->m || !p->n || (!p->groups && wm_stacks_outputs(p->layout));
     return WM_OK;
+}
+
+/* The order in which the card loads an operand fastest, of those that are as like its own as can be. */
+static i32 best_order(const wm_problem *p, int32_t arch, bool of_a) {
+    const i32 order = of_a ? p->a_order : p->b_order, bytes = wm_type_bytes(p->b.type);
+    /* A group of K, or a segment of rows, may start anywhere in a line. */
+    if (wm_groups_k(p->layout) && !wm_has_blocks(p->b))
+        return bytes == 1 || order < ORDER_ODD_ALONG_K ? order : ORDER_ACROSS_K;
+    const bool may_cross = (bytes == 2 || (bytes == 4 && arch != 90)) && (!of_a || wm_rows_are_aligned(p->layout));
+    return may_cross ? order % ORDER_ODD_ALONG_K : ORDER_ALONG_K;
+}
+
+static wm_array operand_of(const wm_view *view, i32 groups, i32 rows, i32 k, i32 order) {
+    groups = view->group_stride ? groups : 1;
+    return order == ORDER_ALONG_K ? (wm_array){*view, {groups, 1, rows, k}}
+                                  : (wm_array){wm_transposed(*view, rows), {groups, 1, k, rows}};
+}
+
+static wm_view copy_operand(wm_copies *copies, const wm_array *operand, i32 order) {
+    const wm_view copy = wm_copy_of(copies, operand);
+    return order == ORDER_ALONG_K ? copy : wm_transposed(copy, operand->sizes[2]);
+}
+
+/* Hopper multiplies FP8 and TF32 by other instructions where it cannot load them by TMA, so there a batch-invariant
+ * call may not choose by its size. */
+static void copy_operands(wm_copies *copies, wm_step *step) {
+    wm_problem *p = &step->problem;
+    wm_gemm_params *g = &step->params.gemm;
+    if ((p->a_order == ORDER_ALONG_K && p->b_order == ORDER_ALONG_K) || p->layout == LAYOUT_K_PACKED ||
+        !wm_may_be_copied(p->a.type) || wm_quantizes(p) ||
+        (p->terms.batch_invariant && (p->a.type == TYPE_TF32 || wm_is_fp8(p->a.type))))
+        return;
+    const int32_t arch = wm_arch_of_copies(copies->call, step);
+    const i32 a_order = best_order(p, arch, true), b_order = best_order(p, arch, false);
+    const bool of_a = a_order != p->a_order, of_b = b_order != p->b_order, is_tf32 = p->a.type == TYPE_TF32;
+    if (!arch || !(of_a || of_b))
+        return;
+    const wm_array a = operand_of(&g->a, p->groups, p->m, p->k, a_order),
+                   b = operand_of(&g->b, g->schedule.weights, p->n, p->k, b_order);
+    const double bytes = of_a * wm_bytes_of_copy(&a) + of_b * wm_bytes_of_copy(&b);
+    const bool it_pays = wm_pays_to_copy_operands(p, of_a && !(is_tf32 && p->a_order == ORDER_ACROSS_K),
+                                                  of_b && !(is_tf32 && p->b_order == ORDER_ACROSS_K),
+                                                  is_tf32 && arch == 90 && !wm_groups_k(p->layout), bytes);
+    if (bytes > 2 * LARGEST_COPY || !wm_takes_copies(copies->call, bytes, it_pays))
+        return;
+    g->a = of_a ? copy_operand(copies, &a, a_order) : g->a;
+    g->b = of_b ? copy_operand(copies, &b, b_order) : g->b;
+    p->terms.constant_weights &= !of_b;
+    describe_memory(g, p);
+}
+
+void wm_repack_gemm(wm_call *call) {
+    wm_step *step = &call->steps[call->count - 1];
+    const wm_problem *p = &step->problem;
+    wm_copies copies;
+    wm_start_copies(call, &copies);
+    copy_operands(&copies, step);
+    if (wm_is_dense(p->layout))
+        wm_copy_results(&copies, (i32[]){p->groups, 1, p->m, p->n}, step);
+    wm_add_copies(&copies);
 }

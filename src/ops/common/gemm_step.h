@@ -27,3 +27,6 @@ void wm_offer_workspace(const wm_call *call, bool is_forced, wm_step *step);
 
 /* Derives the rest from the problem's layout, its sizes, any formats with scales, and the parameters' views. */
 wm_status wm_close_gemm(const wm_call *call, int64_t expected_m, bool rounds_to_tf32, wm_step *step);
+
+/* For a closed GEMM that is the call's last step: has it work on copies, of whichever tensors that makes it faster. */
+void wm_repack_gemm(wm_call *call);

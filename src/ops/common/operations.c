@@ -2,10 +2,17 @@
 
 #include "base/error.h"
 
+static wm_status lower(wm_lowering *lowering, const void *args, const wm_options *options, wm_aim aim, wm_call *call) {
+    WM_TRY(wm_lower(lowering, args, options, aim, call));
+    aim.copying = COPY_NEVER;
+    return aim.purpose == TO_RUN && wm_is_crowded_by_copies(call) ? wm_lower(lowering, args, options, aim, call)
+                                                                  : WM_OK;
+}
+
 #define DEFINE(name, suffix, aim, action, ...)                                                                         \
     wm_status wm_##name##suffix(const wm_##name##_args *args, const wm_options *options, __VA_ARGS__) {                \
         wm_call call;                                                                                                  \
-        WM_TRY(wm_lower(wm_lower_##name, args, options, aim, &call));                                                  \
+        WM_TRY(lower(wm_lower_##name, args, options, aim, &call));                                                     \
         return action;                                                                                                 \
     }
 

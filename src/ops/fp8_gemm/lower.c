@@ -100,5 +100,6 @@ wm_status wm_lower_fp8_gemm(const void *args, wm_call *call) {
     g->bias.group_stride = g->bias.row_stride;
     WM_TRY(wm_close_gemm(call, x->expected_m, false, step));
     step->problem.terms.power_of_two_scales &= x->a_scale.type != WM_NONE; /* The caller's word covers what it gave. */
+    wm_repack_gemm(call);
     return WM_OK;
 }

@@ -157,5 +157,8 @@ wm_status wm_lower_gemm(const void *args, wm_call *call) {
     g->bias = wm_view_of(&x->bias);
     g->bias.group_stride = g->bias.row_stride;
     WM_TRY(wm_close_gemm(call, x->expected_m, x->flags & WM_TF32, step));
-    return x->weight_index.type && wm_groups_k(x->layout) ? add_groups_apart(x, call, step) : WM_OK;
+    if (x->weight_index.type && wm_groups_k(x->layout))
+        return add_groups_apart(x, call, step);
+    wm_repack_gemm(call);
+    return WM_OK;
 }

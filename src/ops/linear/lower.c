@@ -47,7 +47,7 @@ static wm_status lower_packed(const wm_linear_args *x, wm_call *call) {
  * 4096 x 7168 first is as fast with 256 rows, and 1.9 times with 4096. */
 static bool decodes_first(const wm_linear_args *x, const wm_call *call) {
     enum { LEAST_SIDE = 512 };
-    const wm_problem *p = &call->steps[call->count - 1].problem;
+    const wm_problem *p = &wm_step_in_place(call, 0)->problem;
     const bool has_scratch = call->workspace_bytes || call->purpose == TO_SIZE || call->device == WM_CPU;
     return has_scratch && p->b.block_rows == 1 && p->b.block_depth == 32 && x->b_scale.type == WM_UINT8 &&
            x->a.type == WM_BF16 && wm_min(p->m, p->n) >= LEAST_SIDE && p->k && p->k % 8 == 0 && !x->static_scale.type &&
@@ -56,7 +56,7 @@ static bool decodes_first(const wm_linear_args *x, const wm_call *call) {
 
 /* Replaces the steps of an FP8 GEMM whose arguments have been checked. */
 static wm_status lower_decoded(const wm_linear_args *x, wm_call *call) {
-    const wm_problem scaled = call->steps[call->count - 1].problem;
+    const wm_problem scaled = wm_step_in_place(call, 0)->problem;
     call->count = 0;
     call->scratch_bytes = 0;
     const wm_view b = {wm_take_scratch(call, 2 * (i64)scaled.n * scaled.k), 0, scaled.k, 1, TYPE_BF16, true, 0};
