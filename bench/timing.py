@@ -60,11 +60,11 @@ def race(calls, copies, *, burst_us=3000, rounds=7, rest_s=0.006, expected_us=No
     return {name: round(statistics.median(times), 2) for name, times in samples.items()}
 
 
-def race_in_a_model(calls, copies):
+def race_in_a_model(calls, copies, **pace):
     """With an ordinary small kernel before each call, whose time is taken off. Back to back, ours would overlap."""
     small = torch.zeros(4096, device="cuda")
     behind = {name: lambda copy, call=call: (small.add_(1), call(copy)) for name, call in calls.items()}
-    us = race(behind | {None: lambda _: small.add_(1)}, copies)
+    us = race(behind | {None: lambda _: small.add_(1)}, copies, **pace)
     return {name: round(us[name] - us[None], 2) for name in calls}
 
 
