@@ -403,6 +403,8 @@ typedef struct {
     } a, b, c, d; /* [m, k], [k, n], [m, n] and [m, n] */
 } wm_gemm_problem;
 
+enum { WM_LISTED_PROBLEM_BYTES = 512 };
+
 /* wm_gemm's formula and types, with no bias or scales, for each problem. They are given as a table or as lists. */
 typedef struct {
     uint32_t struct_size;
@@ -413,7 +415,8 @@ typedef struct {
     int32_t a_type, b_type, c_type, d_type;
     int64_t expected_m, expected_n, expected_k; /* typical sizes; they affect speed only; 0 if unknown */
     /* Or, with the table left out, host arrays of `count` matrices each, which are fully checked; c may be NULL. On a
-     * GPU the table is made in the workspace, which needs count * sizeof(wm_gemm_problem) bytes. */
+     * GPU the table is made in the workspace, which needs count * sizeof(wm_gemm_problem) bytes. Hopper is faster
+     * with count * WM_LISTED_PROBLEM_BYTES, at a multiple of 128. */
     int64_t count;
     const wm_tensor *a, *b, *c, *d;
     void *workspace;

@@ -145,7 +145,8 @@ WM_INLINE void finish_tile(const block *b, consumer *c) {
             c->pairs[i] = c->pairs[AT_ONCE + i];
         c->stored_cols = 4 * AT_ONCE;
     } else if constexpr (DEFERS_STORES) {
-        add_extras(&b->p->gemm, tile, b->warp * 16, c->sums);
+        const wm_gemm_params p = wm_params_of_tile(&b->p->gemm, LAYOUT, tile);
+        add_extras(LISTS_MAPS ? &p : &b->p->gemm, tile, b->warp * 16, c->sums);
         WM_UNROLL
         for (i32 left = 0; left < PIECE_COLS; left += ROUND_COLS)
             narrow_sums(c->sums, c->pairs, left);

@@ -5,6 +5,7 @@
 #include "parts/copiers.h"
 #include "parts/gatherers.h"
 #include "parts/im2col_loader.h"
+#include "parts/list_loader.h"
 #include "parts/quantizer.h"
 #include "parts/scale_loaders.h"
 #include "parts/scheduler.h"
@@ -28,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(FRAME.threads, FRAME.resident)
     const i32 helper = b.warp - CONSUMER_WARPS;
 
     pipeline_init(&b);
-    if (helper == 1 && elect_one()) {
+    if (!LISTS_MAPS && helper == 1 && elect_one()) {
         if (!COPIES_B)
             tma_prefetch_map(&p.b_map);
         if (TMA_LOADS_A)
@@ -53,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(FRAME.threads, FRAME.resident)
             GIVE_UP_REGISTERS(wm_max(24, FRAME.loader_registers));
         if (helper == 0) {
             if (USES_TMA && elect_one())
-                SPEC.pass ? load_windows(&b) : load_operands(&b);
+                SPEC.pass ? load_windows(&b) : LISTS_MAPS ? load_listed(&b) : load_operands(&b);
         } else if (helper == 2) {
             schedule_tiles(&b);
         } else if constexpr (GATHERS) {

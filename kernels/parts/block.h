@@ -4,7 +4,7 @@
 #include "ptx/barrier.h"
 #include "ptx/control.h"
 #include "ptx/shared_memory.h"
-#include "shared/params.h"
+#include "shared/lists.h"
 #include "shared/schedule.h"
 #include "shared/sm90_frame.h"
 
@@ -21,6 +21,7 @@ enum {
     COPIES_A = SPEC.a_by_threads,
     COPIES_B = SPEC.b_by_threads,
     HAS_COPIERS = COPIES_A || COPIES_B,
+    LISTS_MAPS = SPEC.layout == LAYOUT_TABLE && !HAS_COPIERS,
     GATHERS = SPEC.gathers,
     TMA_LOADS_A = !QUANTIZES_A && !COPIES_A && !GATHERS,
     USES_TMA = !COPIES_A || !COPIES_B,
@@ -67,6 +68,11 @@ typedef struct {
     i32 warp, rank;   /* rank: its place in the cluster */
     i32 first, last;  /* its strips, unless its tiles have a depth */
 } block;
+
+/* For LISTS_MAPS. */
+WM_INLINE const wm_mapped_entry *listed_problem(const block *b, wm_tile tile) {
+    return (const wm_mapped_entry *)b->p->gemm.schedule.index + tile.group;
+}
 
 /* A strip is as much of K as one stage holds. They are numbered from the start of K. */
 typedef struct {

@@ -120,15 +120,17 @@ WM_INLINE void store_round(const block *b, wm_tile tile, i32 top, i32 left, cons
         if (col < cols)
             shared_store_matrices(buffer + staged_offset(lane % 16, col / 8 + lane / 16), pairs[col / 4],
                                   pairs[col / 4 + 1], pairs[col / 4 + 2], pairs[col / 4 + 3]);
-    if (uniform(tile.rows) >= top + 16 && (!PASS || b->p->d_is_matrix)) {
+    /* A listed problem's map ends with its last row. */
+    if (LISTS_MAPS || (uniform(tile.rows) >= top + 16 && (!PASS || b->p->d_is_matrix))) {
+        const wm_tensor_map *map = LISTS_MAPS ? &listed_problem(b, tile)->maps[MAP_OF_D] : &b->p->d_map;
         shared_fence_for_async();
         __syncwarp();
         if (elect_one()) {
             WM_UNROLL
             for (i32 col = 0; col < ROUND_COLS; col += CHUNK_COLS)
                 if (col < cols)
-                    tma_store(buffer + col / CHUNK_COLS * CHUNK_BYTES, &b->p->d_map, wm_row_group(LAYOUT, tile.group),
-                              tile.row + top, tile.col + left + col);
+                    tma_store(buffer + col / CHUNK_COLS * CHUNK_BYTES, map,
+                              LISTS_MAPS ? 0 : wm_row_group(LAYOUT, tile.group), tile.row + top, tile.col + left + col);
         }
     } else {
         __syncwarp();

@@ -2,6 +2,23 @@
 #pragma once
 #include "parts/claims.h"
 #include "parts/early_padding.h"
+#include "ptx/copy.h"
+#include "ptx/tensor_map.h"
+
+/* For all the roles that will get the tile. The wait is for the fences, which TMA carries out in its own time. */
+WM_INLINE void acquire_maps(const wm_mapped_entry *problem) {
+    if (elect_one()) {
+        WM_UNROLL
+        for (i32 i = 0; i < LISTED_MAPS; i++)
+            map_acquire(&problem->maps[i]);
+        tma_commit_stores();
+        WAIT_FOR_TMA_STORES(0);
+        WM_UNROLL
+        for (i32 i = 0; i < LISTED_MAPS; i++)
+            tma_prefetch_map(&problem->maps[i]);
+    }
+    __syncwarp();
+}
 
 WM_INLINE void schedule_tiles(const block *b) {
     constexpr wm_tiling TILING = WM_TILING_OF(SPEC);
@@ -22,6 +39,8 @@ WM_INLINE void schedule_tiles(const block *b) {
         wm_fit_to_phase(&b->p->gemm.conv, SPEC.pass, &tile);
         if (TILES_HAVE_DEPTH && SPLITS_K)
             wm_take_depth(&tile, (u32)b->rank, wm_divisor_of((u32)b->p->gemm.split), STRIP_DEPTH);
+        if (LISTS_MAPS && tile.readers)
+            acquire_maps(listed_problem(b, tile));
         queue_put(b, turn, tile);
         if (!tile.readers)
             break;

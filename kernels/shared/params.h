@@ -143,14 +143,6 @@ typedef struct {
 } wm_sm90_params;
 WM_STATIC_ASSERT(sizeof(wm_sm90_params) == 1664, "host and device layouts differ");
 
-/* A piece of host memory, sent as a kernel's argument: unlike a copy, a captured graph then holds its own bytes. */
-enum { UPLOAD_ENTRIES = 34 }; /* the most that fit the 4 KB that every driver allows */
-typedef struct {
-    i64 *to;
-    i64 count, words[UPLOAD_ENTRIES * TABLE_WORDS];
-} wm_upload_params;
-WM_STATIC_ASSERT(sizeof(wm_upload_params) == 4096, "host and device layouts differ");
-
 /* Threads in a block of each kernel that uses no tensor cores, and the general GEMM's tile and strip. */
 enum { PLAIN_THREADS = 256, GENERAL_TILE = 64, GENERAL_STRIP = 128 };
 

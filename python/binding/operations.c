@@ -24,7 +24,7 @@
 
 static wm_status room_for_table(const void *args, const wm_options *options, int64_t *bytes) {
     (void)options;
-    *bytes = ((const wm_grouped_gemm_args *)args)->count * (int64_t)sizeof(wm_gemm_problem);
+    *bytes = ((const wm_grouped_gemm_args *)args)->count * WM_LISTED_PROBLEM_BYTES;
     return WM_OK;
 }
 

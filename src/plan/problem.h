@@ -60,7 +60,7 @@ typedef struct {
     i32 a_order, b_order;
     i32 d_type, c_type, bias_type, index_type, weight_index_type, has_alpha, activation;
     i32 groups_share_b;  /* 1 if several groups may read the same weights */
-    i32 d_fits_tma;      /* also says that N is a multiple of 8 */
+    i32 d_fits_tma;      /* also says that N is a multiple of 8; and for LAYOUT_TABLE, that its rows have maps */
     i32 aligned_results; /* as in WM_RESULT_FIELDS */
     i32 finds_rows;      /* ROWS_IN_ORDER, ... */
     wm_routed_kind routed;

@@ -8,7 +8,7 @@
 #include "base/hash.h"
 #include "cpu/tasks.h"
 #include "exec/choices.h"
-#include "families/table.h"
+#include "families/upload.h"
 #include "ops/common/operations.h"
 #include "shapes/describe.h"
 #include "shapes/list.h"
@@ -32,7 +32,7 @@ typedef struct {
     const wm_target *target;
     wm_shape shape;
     int64_t capacity; /* M, if the other size varies; else 0 */
-    bool is_through_linear;
+    bool is_through_linear, is_listed;
 } sweep;
 
 static wm_status add_plans(search *s, const wm_plan *plans, size_t count) {
@@ -67,8 +67,12 @@ static wm_status lower_linear(const wm_shape *shape, int64_t m, wm_aim aim, wm_c
 static wm_status lower_at(sweep *w, int64_t size, wm_copying copying, wm_call *call) {
     if (w->capacity)
         w->shape.expected_m = size;
-    return (w->is_through_linear ? lower_linear : wm_lower_for_gpu)(
-        &w->shape, w->capacity ? w->capacity : size, (wm_aim){TO_PLAN, w->target->device.arch, copying}, call);
+    WM_TRY((w->is_through_linear ? lower_linear : wm_lower_for_gpu)(
+        &w->shape, w->capacity ? w->capacity : size, (wm_aim){TO_PLAN, w->target->device.arch, copying}, call));
+    wm_problem *p = &call->steps[0].problem;
+    if (w->is_listed && wm_gains_by_maps(p->a.type, p->a_order, p->b_order, w->target->device.arch))
+        p->d_fits_tma = p->aligned_results = true;
+    return WM_OK;
 }
 
 /* A step that a plan takes over is added all the same, since another plan may be named or stand in. */
@@ -190,7 +194,9 @@ static wm_status search_line(void *context, size_t number) {
     if (status == WM_OK)
         status = visit_sizes(&w);
     w.is_through_linear = status == WM_OK && is_mxfp8_linear(&w.shape);
-    if (w.is_through_linear)
+    w.is_listed =
+        status == WM_OK && w.shape.kind == GROUPED_GEMM; /* Its line describes a table, and serves lists too. */
+    if (w.is_through_linear || w.is_listed)
         status = visit_sizes(&w);
     free(line);
     return status;

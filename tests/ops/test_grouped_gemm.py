@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 from gemm_oracle import FP64, INT8, SLOPE, Case, Problem
-from oracle import BF16, E4M3, FP16, FP32, bits, take_nans
+from oracle import BF16, E4M3, FP16, FP32, bits, relaid, take_nans
 
 import warpmill
 
@@ -25,12 +25,16 @@ KINDS = {
 
 
 class Group:
-    def __init__(self, kind, device, exact):
+    def __init__(self, kind, device, exact, order=None):
+        """With an order, such as "nt", every problem is aligned and lies that way."""
         self.case = case = Case("dense", (), 0, 0, **KINDS[kind])
         self.problems = []
         for i, (m, n, k) in enumerate(SIZES):
             forms = {} if "a_form" in KINDS[kind] else dict(zip(("a_form", "b_form"), FORMS[i % 4], strict=True))
             d_form = ("aligned", "misaligned", "transposed")[i % 3]
+            if order:
+                a_form, b_form = ("padded" if letter == "n" else "column_major" for letter in order)
+                n, forms, d_form = -(-n // 8) * 8, {"a_form": a_form, "b_form": b_form}, "aligned"
             self.problems.append(
                 Problem(
                     dataclasses.replace(case, sizes=(m,), n=n, other=k, d_form=d_form, **forms), device, exact, seed=i
@@ -76,6 +80,46 @@ def test_every_candidate_plan(device, kind):
             result = warpmill.grouped_gemm(group.a, group.b, c=group.c, out=group.out, plan=plan, **group.formula)
             assert all(given is returned for given, returned in zip(group.out, result, strict=True))
             group.check(plan)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("kind", "order", "plan"),
+    [
+        ("bf16", "nt", "broad:128x256,pair=1"),
+        ("bf16", "tn", "broad:128x128,pair=2"),
+        ("fp16_formula", "nn", "broad:192x128"),
+        ("fp16_formula", "tt", "broad:128x192,pair=1"),
+        ("tf32", "nt", "broad:64x64"),
+        ("fp8", "nt", "broad:128x128,pair=2"),
+    ],
+)
+def test_aligned_lists_go_by_tensor_maps(kind, order, plan):
+    """Threads could load for none of these plans. The second call's maps take the first one's places."""
+    groups = [Group(kind, "cuda", exact, order) for exact in (True, False)]
+    for group, budget in zip(groups, (None, 6), strict=True):
+        warpmill.grouped_gemm(group.a, group.b, c=group.c, out=group.out, plan=plan, sm_budget=budget, **group.formula)
+    for group in groups:
+        group.check()
+
+
+@pytest.mark.parametrize(("place", "form"), [("a", "misaligned"), ("b", "column_major"), ("out", "transposed")])
+def test_one_odd_matrix_leaves_a_list_without_maps(place, form):
+    lists = {name: [torch.empty(256, 256, dtype=BF16) for _ in range(3)] for name in ("a", "b", "out")}
+    paired = {"plan": "broad:128x128,pair=1", "arch": "sm_90a"}
+    assert warpmill.plans(warpmill.grouped_gemm, **lists, **paired)[0].cluster_blocks == 2
+    lists[place][2] = relaid(lists[place][2], form)
+    with pytest.raises(NotImplementedError, match="TMA cannot load"):
+        warpmill.plans(warpmill.grouped_gemm, **lists, **paired)
+
+
+def test_a_prepared_shape_serves_lists_with_maps(tmp_path, monkeypatch):
+    monkeypatch.setenv("WARPMILL_CACHE_DIR", str(tmp_path))
+    count = warpmill.prepare("grouped-gemm --groups 2 --m 64 --n 64 --k 64", arch="sm_90a")
+    a = torch.empty(32, 64, dtype=BF16)
+    warpmill.precompile(warpmill.grouped_gemm, [a, a], [torch.empty(64, 64, dtype=BF16).T] * 2, arch="sm_90a")
+    assert len(list(tmp_path.iterdir())) == count
 
 
 def test_results_are_allocated_and_the_lists_may_be_empty_or_long(device):

@@ -97,8 +97,9 @@ def test_prenorm_at_each_depth(shape):
 
 
 def test_grouped_gemm():
-    a = [torch.empty(512, 512, dtype=BF16)]
-    assert not faults(warpmill.precompile(warpmill.grouped_gemm, a, a, arch="sm_90a").log)
+    for size in 512, 511:  # by tensor maps, and by threads
+        a = [torch.empty(size, size, dtype=BF16)]
+        assert not faults(warpmill.precompile(warpmill.grouped_gemm, a, a, arch="sm_90a").log)
 
 
 @pytest.mark.parametrize("layout", ["dense", "ids"])

@@ -79,6 +79,8 @@ wm_status wm_bind_pipeline(const wm_step *step, const wm_plan *plan, i32 launch,
     p->counter_key = plan->claims_tiles && p->gemm.workspace ? new_key() : 0;
     if (spec->pass)
         return wm_map_conv(problem, plan, p);
+    if (problem->layout == LAYOUT_TABLE) /* Any maps are in the table. */
+        return WM_OK;
 
     const wm_map_shape a_shape = {groups, m, k, p->box_rows, frame.strip_depth, true, .reads_ahead = c->ahead};
     const wm_map_shape b_shape = {p->gemm.schedule.weights,

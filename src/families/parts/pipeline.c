@@ -52,7 +52,8 @@ static const char *fit_memory(const wm_problem *problem, const wm_device *device
     const i32 room_bytes = wm_room_bytes(device, c->room);
     const i32 piece_chunks = frame.wgmma_n / frame.chunk_cols;
     const i32 fewest_stages = wm_quantizes(problem) ? FEEDER_WARPS : c->stages == CHOOSE ? 3 : 2;
-    if (spec->is_swapped || c->split > 1 || problem->d_type == TYPE_FP32 || !problem->d_fits_tma)
+    if (spec->is_swapped || c->split > 1 || problem->d_type == TYPE_FP32 || !problem->d_fits_tma ||
+        (problem->layout == LAYOUT_TABLE && spec->a_by_threads))
         c->staging = 0;
     if (c->staging > piece_chunks && c->staging != 2 * piece_chunks)
         return "staging must hold at most one piece of the tile, or exactly two";

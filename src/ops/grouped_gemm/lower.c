@@ -5,12 +5,17 @@
 
 #include "families/upload.h"
 #include "ops/common/gemm_step.h"
+#include "shared/lists.h"
 
 _Static_assert(sizeof(wm_gemm_problem) == sizeof(wm_table_entry) && sizeof(wm_table_entry) == TABLE_WORDS * sizeof(i64),
                "the public table differs from the kernels'");
+_Static_assert(sizeof(wm_mapped_entry) == WM_LISTED_PROBLEM_BYTES, "the header promises another size");
 
 enum { MATRICES = 4, UNKNOWN_SIZE = 1024, MOST_LISTED = 1 << 24 };
 static const char *const MATRIX_NAMES[MATRICES] = {"a", "b", "c", "d"};
+
+static i32 order_of_a(uint32_t flags) { return flags & WM_A_IS_COLUMN_MAJOR ? ORDER_ACROSS_K : ORDER_ALONG_K; }
+static i32 order_of_b(uint32_t flags) { return flags & WM_B_IS_COLUMN_MAJOR ? ORDER_ALONG_K : ORDER_ACROSS_K; }
 
 /* ---- The table ---- */
 
@@ -109,7 +114,41 @@ static void summarise_lists(wm_grouped_gemm_args *x) {
     x->flags = (x->flags & WM_TF32) | (a_vote > 0 ? WM_A_IS_COLUMN_MAJOR : 0) | (b_vote > 0 ? WM_B_IS_COLUMN_MAJOR : 0);
 }
 
-static wm_status read_lists(wm_grouped_gemm_args *x, wm_call *call) {
+static bool fits_tma(const wm_tensor *matrix, bool is_column_major) {
+    const wm_view view = wm_view_of(matrix), turned = wm_transposed(view, (i32)matrix->shape[0]);
+    return !matrix->shape[0] || !matrix->shape[1] ||
+           wm_fits_tma(is_column_major ? &turned : &view, 1, (i32)matrix->shape[is_column_major]);
+}
+
+/* One kernel takes them all, so each has to lie as most do. */
+static bool all_fit_tma(const wm_grouped_gemm_args *x) {
+    for (int64_t i = 0; i < x->count; i++)
+        if (x->d[i].shape[0] && x->d[i].shape[1] &&
+            (x->d[i].shape[1] % 8 || !fits_tma(&x->a[i], x->flags & WM_A_IS_COLUMN_MAJOR) ||
+             !fits_tma(&x->b[i], x->flags & WM_B_IS_COLUMN_MAJOR) || !fits_tma(&x->d[i], false) ||
+             (x->c && !fits_tma(&x->c[i], false))))
+            return false;
+    return true;
+}
+
+static wm_status add_upload(wm_grouped_gemm_args *x, wm_call *call, bool *has_maps) {
+    int32_t arch;
+    WM_TRY(wm_arch_of_call(call, &arch));
+    wm_lists lists = {{x->a, x->b, x->c, x->d},
+                      .count = (i32)x->count,
+                      .type = x->a_type == WM_FP32 && x->flags & WM_TF32 ? TYPE_TF32 : x->a_type,
+                      order_of_a(x->flags),
+                      order_of_b(x->flags)};
+    *has_maps = wm_gains_by_maps(lists.type, lists.a_order, lists.b_order, arch) &&
+                x->workspace_bytes >= x->count * WM_LISTED_PROBLEM_BYTES &&
+                (uintptr_t)x->workspace % _Alignof(wm_mapped_entry) == 0 && all_fit_tma(x);
+    lists.row_bytes = *has_maps ? sizeof(wm_mapped_entry) : sizeof(wm_table_entry);
+    x->table.data = lists.table = wm_take_scratch(call, x->count * lists.row_bytes);
+    wm_add_step(call, &wm_upload_family, &lists, sizeof lists);
+    return WM_OK;
+}
+
+static wm_status read_lists(wm_grouped_gemm_args *x, wm_call *call, bool *has_maps) {
     if (x->count < 0 || x->count > MOST_LISTED)
         return WM_INVALID("count is %" PRId64 ": it must be from 0 to 2^24", x->count);
     if (x->count == 0) {
@@ -125,12 +164,8 @@ static wm_status read_lists(wm_grouped_gemm_args *x, wm_call *call) {
     WM_TRY(check_types(x, (const char *const[]){"a[0]", "b[0]", "c[0]", "d[0]"}));
     WM_TRY(wm_read_workspace(x->workspace, x->workspace_bytes, call));
     WM_TRY(check_problems(x, call));
-    const wm_lists lists = {
-        {x->a, x->b, x->c, x->d}, wm_take_scratch(call, x->count * (int64_t)sizeof(wm_table_entry)), (i32)x->count};
-    wm_add_step(call, &wm_upload_family, &lists, sizeof lists);
-    x->table.data = lists.table;
     summarise_lists(x);
-    return WM_OK;
+    return add_upload(x, call, has_maps);
 }
 
 /* ---- Both ---- */
@@ -141,7 +176,8 @@ wm_status wm_lower_grouped_gemm(const void *args, wm_call *call) {
     wm_grouped_gemm_args x;
     WM_TRY(WM_READ_ARGS(wm_grouped_gemm_args, args, activation, &x));
     WM_TRY(wm_check_flags("args", x.flags, WM_TF32 | WM_A_IS_COLUMN_MAJOR | WM_B_IS_COLUMN_MAJOR));
-    WM_TRY(x.table.type ? check_table(&x, call) : read_lists(&x, call));
+    bool has_maps = false;
+    WM_TRY(x.table.type ? check_table(&x, call) : read_lists(&x, call, &has_maps));
     wm_step *step = wm_add_gemm(call, 0);
     wm_gemm_params *g = &step->params.gemm;
     WM_TRY(wm_read_formula(x.alpha, x.beta, x.slope, x.activation, x.c_type, g));
@@ -151,8 +187,10 @@ wm_status wm_lower_grouped_gemm(const void *args, wm_call *call) {
                                  .n = typical(x.expected_n),
                                  .k = typical(x.expected_k),
                                  .groups = x.table.type ? wm_size_from_end(&x.table, 2) : (i32)x.count,
-                                 .a_order = x.flags & WM_A_IS_COLUMN_MAJOR ? ORDER_ACROSS_K : ORDER_ALONG_K,
-                                 .b_order = x.flags & WM_B_IS_COLUMN_MAJOR ? ORDER_ALONG_K : ORDER_ACROSS_K};
+                                 .a_order = order_of_a(x.flags),
+                                 .b_order = order_of_b(x.flags),
+                                 .d_fits_tma = has_maps,
+                                 .aligned_results = has_maps};
     wm_view *const views[MATRICES] = {&g->a, &g->b, &g->c, &g->d};
     const int32_t types[MATRICES] = {x.a_type, x.b_type, g->beta == 0 ? WM_NONE : x.c_type, x.d_type};
     for (int i = 0; i < MATRICES; i++) {
@@ -160,7 +198,7 @@ wm_status wm_lower_grouped_gemm(const void *args, wm_call *call) {
         g->schedule.table_bytes[i] = (u8)(types[i] ? wm_type_bytes(types[i]) : 0);
     }
     g->schedule.index = x.table.data;
-    g->schedule.index_stride = TABLE_WORDS;
+    g->schedule.index_stride = has_maps ? sizeof(wm_mapped_entry) / sizeof(i64) : TABLE_WORDS;
     if (x.table.type)
         WM_TRY(wm_read_index_stride("table", &x.table, &g->schedule.index_stride));
     g->schedule.status = x.status.type ? x.status.data : NULL;
