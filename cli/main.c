@@ -35,7 +35,7 @@ static const char USAGE[] =
     "         --order nn|nt|tn|tt        t if a [M, K], and then if b [K, N], is column-major\n"
     "         --activation relu|leaky-relu|gelu|silu|sigmoid|tanh|hardswish\n"
     "         --schedule data-parallel|split-k|stream-k\n"
-    "         --b-format e4m3/tensor|e4m3/channel/fp32|e4m3/32x32/fp32|e4m3/1x32/uint8|...\n"
+    "         --b-format e4m3/tensor|e4m3/channel/fp32|e4m3/32x32/fp32|int8/channel/fp32|...\n"
     "                    or, for linear and moe: mxfp4|mxfp4-fp8|nvfp4|int4/1x32/bf16|uint4/1x128/fp16|...\n"
     "         --bias-type bf16|fp16|fp32  --precision fp8    for linear and moe\n"
     "         --b-scale-rows 128|1  --bias  --alpha  --accumulate\n"

@@ -12,6 +12,16 @@ typedef struct {
     double energy;                  /* of the products squared */
 } reference;
 
+/* Beside INT8 weights, that of a row which is still to be quantised; or else 0. */
+static float int8_scale_of(const wm_gemm_params *p, i32 row) {
+    float peak = 0;
+    if (p->b.type != TYPE_INT8 || p->a.type == TYPE_INT8)
+        return 0;
+    for (i32 k = 0; k < p->schedule.k; k++)
+        peak = fmaxf(peak, fabsf(wm_get(&p->a, 0, row, k)));
+    return wm_block_scale(peak, TYPE_INT8, false);
+}
+
 static reference reference_at(const workload *w, i32 group, i32 row, i32 col) {
     const wm_gemm_params *p = &w->on_host.steps->params.gemm;
     const wm_schedule *s = &p->schedule;
@@ -23,12 +33,14 @@ static reference reference_at(const workload *w, i32 group, i32 row, i32 col) {
         range.depth = wm_index_at(s, p->tiling, group + 1) - range.first_k;
     }
     reference r = {0};
+    const float step = int8_scale_of(p, row);
     for (i32 first = range.first_k, end = first + range.depth; first < end; first += p->scale_depth) {
         const float a_scale = wm_a_scale(p, group, row, first);
         const double scale = (double)a_scale * wm_b_scale(p, group, col, first);
         for (i32 k = first; k < wm_min(end, first + p->scale_depth); k++) {
-            const double a =
-                wm_quantizes_a(p) ? wm_a_value(p, group, row, k, a_scale) : wm_get_wide(&p->a, group, row, k);
+            const double a = step > 0            ? (double)step * rintf(wm_get(&p->a, 0, row, k) * (1 / step))
+                             : wm_quantizes_a(p) ? wm_a_value(p, group, row, k, a_scale)
+                                                 : wm_get_wide(&p->a, group, row, k);
             const double b = w->given->format ? four_bit_value(w->given, p->a.type, group, col, k)
                                               : wm_get_wide(&p->b, group, col, k);
             const double product = scale * a * b;
@@ -106,7 +118,7 @@ static wm_status compare_gemm(const workload *w, tally *t) {
                             : p->d.type == WM_FP16 ? 0x1p-10
                             : p->d.type == WM_FP32 ? 0x1p-20
                                                    : 0x1p-48;
-    const double summing = wm_sums_in_fp64(p->a.type) ? 0x1p-44
+    const double summing = wm_sums_in_fp64(p->b.type) ? 0x1p-44
                            : !w->is_on_gpu            ? 0x1p-18
                            : wm_is_fp8(p->b.type)     ? 0x1p-9
                                                       : 0x1p-16;

@@ -32,7 +32,7 @@ static double value_at(const matrices *m, i32 group, i32 row, i32 k) {
         return four_bit_value(m->given, m->a_type, group, row, k);
     const double scale =
         m->scale.type ? wm_get_scale(&m->scale, group, row / m->format.block_rows, k / m->format.block_depth) : 1;
-    return scale * wm_get(&m->data, group, row, k);
+    return scale * wm_get_wide(&m->data, group, row, k);
 }
 
 static double dot(const matrices *m, i32 group, i32 row, const double *x) {
@@ -77,7 +77,7 @@ static wm_status compare_token(const workload *w, i32 group, i32 token, double *
         squares += y[k] * y[k];
     }
     *t = (tally){t->errors + errors, t->squares + squares, t->count + s->k};
-    if (sqrt(errors) <= (wm_is_fp8(s->b_type) || s->precision ? 0.15 : 0.02) * sqrt(squares))
+    if (sqrt(errors) <= (w1.scale.type || s->precision ? 0.15 : 0.02) * sqrt(squares))
         return WM_OK;
     return WM_FAIL(WM_DRIVER_ERROR, "WRONG RESULT in group %d, row %d: it is %.3g from FP64's, whose norm is %.3g",
                    group, token, sqrt(errors), sqrt(squares));

@@ -145,7 +145,8 @@ static wm_status fill_tensors(const wm_shape *shape, workload *w) {
         else if (is_scale && t->type && (t->type == WM_UINT8 || shape->options.flags & WM_SCALES_ARE_POWERS_OF_TWO))
             fill_with_powers(t, &state);
         else if (t->type && (i < SQUARES || (i >= B2 && i < PAGES)))
-            fill(t, is_scale ? 0.006F : 0, is_scale ? 0.001F : spread / (is_layers ? sqrtf((float)t->shape[2] + 1) : 1),
+            fill(t, is_scale ? 0.006F : 0,
+                 is_scale ? 0.001F : spread / (is_layers && t->type != WM_INT8 ? sqrtf((float)t->shape[2] + 1) : 1),
                  &state);
     }
     return WM_OK;
@@ -257,6 +258,12 @@ static wm_status open_workload(const request *r, int64_t m, workload *w) {
     WM_TRY(make_host_data(shape, m, w));
     as_segments.precision = 0; /* The reference reads the first step. */
     WM_TRY(wm_lower_shape(&as_segments, &w->host, NULL, (wm_aim){.purpose = TO_PLAN}, &w->on_host));
+    if (shape->kind == LINEAR_LAYER && w->on_host.count > 1) { /* It quantises a for itself. */
+        wm_gemm_params *p = &w->on_host.steps[0].params.gemm;
+        *p = w->on_host.steps[1].params.gemm;
+        p->a = wm_view_of(&w->host.at[A]);
+        p->scaling = SCALING_NONE;
+    }
     if (found != WM_OK) {
         w->run = w->host;
         fill_table(w, &w->run);

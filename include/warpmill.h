@@ -253,6 +253,7 @@ enum {
  *   E4M3 or E5M2, in any mix       FP32    likewise
  *   FP64                           FP64    FP64
  *   INT8                           exact   INT32; the result is rounded to nearest even, and saturates
+ *   INT8 with scales               exact   BF16, FP16 or FP32, in any mix
  *
  * Any M, N and K work, zero included, and so do any strides. Full speed needs each matrix to have one stride of 1, and
  * its address and other strides in multiples of 16 bytes; for FP8 and TF32 that stride must be along K.
@@ -270,7 +271,9 @@ typedef struct {
     wm_tensor bias; /* optional; [(G,) N] */
     /* Optional, for FP8; FP32, BF16 or FP16; both or neither. Either one value each, or block scales as in wm_fp8_gemm:
      * a_scale [(G,) M, ceil(K / 128)] and b_scale [(G,) ceil(K / 128), N or ceil(N / 128)]. With block scales, groups
-     * of K must start on multiples of 128, and end on one or with K. */
+     * of K must start on multiples of 128, and end on one or with K.
+     * Or for INT8, but not in groups of K: a_scale [(G,) M, 1] of FP32 and b_scale [(G,) 1, N], or one value for
+     * either. */
     wm_tensor a_scale, b_scale;
     wm_tensor index; /* WM_INT32 or WM_INT64; see the layouts */
     /* Optional, for WM_OFFSETS and WM_LENGTHS; WM_INT32 or WM_INT64. Which matrix of b, and row of bias, each segment
@@ -307,7 +310,7 @@ WM_API wm_status wm_gemm_workspace(const wm_gemm_args *args, const wm_options *o
  *  - bias is the same with a row of ones for transpose(a), and no alpha;
  *  - c is beta * g.
  * wm_grouped_gemm makes its own gradients in the same way. For wm_linear and wm_fp8_gemm, b is transposed already, and
- * wm_dequantize decodes it if it is FP8 or packed. */
+ * wm_dequantize decodes it if it has scales or is packed. */
 
 /* grad_x = grad_y * the activation's derivative at x. ReLU's is 0 at 0, and the leaky one's `slope`. */
 typedef struct {
@@ -371,7 +374,9 @@ enum {
 };
 
 /* d = a @ transpose(b) + bias, for weights in any format. With FP8 it is wm_fp8_gemm. With packed weights, a is BF16 or
- * FP16. Otherwise it is wm_gemm, and a and b are both BF16, FP16 or FP32. With M and N of 512 or more, MXFP8 beside a
+ * FP16. INT8 has b_scale [N, 1] or [1, 1]. Then a is INT8 with such scales in FP32; or it is wide, and each row is
+ * quantised into the workspace, which it needs, as by wm_quantize or with static_scale.
+ * Otherwise it is wm_gemm, and a and b are both BF16, FP16 or FP32. With M and N of 512 or more, MXFP8 beside a
  * in BF16 is decoded into the workspace, and a is not quantised, unless a flag, a scale or the precision asks for that.
  */
 typedef struct {
@@ -483,7 +488,8 @@ enum {
  * SiLU is g * sigmoid(alpha * g). A w1 of I rows has no gate, and then h is activation(g).
  *
  * g, u and y are rounded to BF16, but stay in FP32 if x and the weights are FP16. With FP8 weights, x and h are
- * quantised as by wm_fp8_gemm. With others, both are rounded to the weights' type. Hopper has a more exact way for few
+ * quantised as by wm_fp8_gemm. With INT8, they are as by wm_linear, once h has been rounded to BF16.
+ * With others, both are rounded to the weights' type. Hopper has a more exact way for few
  * tokens, which rounds neither g nor u and quantises nothing. WM_BATCH_INVARIANT rules that way out. With packed
  * weights, x is BF16 or FP16 and stands for their type in these rules, and a GPU may leave g and u unrounded at every
  * size. For few tokens it then does not round y either, and adds in another fixed order.
@@ -498,16 +504,16 @@ enum {
  */
 typedef struct {
     uint32_t struct_size;
-    uint32_t flags;         /* WM_POWER_OF_TWO_SCALES, for x and h; and those above */
-    wm_tensor x, x_scale;   /* [T, H] of BF16, FP16 or FP32; or with FP8 weights, FP8 with scales as in wm_fp8_gemm */
-    wm_tensor w1, w1_scale; /* [G, 2 * I, H], the gates' rows first; BF16, FP16, or FP8 with scales */
-    wm_tensor w2, w2_scale; /* [G, H, I], of the same type */
-    wm_tensor topk_ids;     /* [T, top_k], WM_INT32 or WM_INT64 */
-    wm_tensor topk_weights; /* [T, top_k], BF16, FP16 or FP32 */
-    wm_tensor expert_map;   /* optional; [E], either index type: each expert's place in w1. Without it E is G. */
-    wm_tensor counts;       /* optional; [G], either index type */
-    wm_tensor out;          /* x's shape, BF16, FP16 or FP32. It may be the same view as x. */
-    wm_tensor status;       /* optional, as in wm_fp8_gemm_args */
+    uint32_t flags;               /* WM_POWER_OF_TWO_SCALES, for x and h; and those above */
+    wm_tensor x, x_scale;         /* [T, H] of BF16, FP16 or FP32; or FP8 or INT8 like the weights, as in wm_linear */
+    wm_tensor w1, w1_scale;       /* [G, 2 * I, H], the gates' rows first; BF16, FP16, or FP8 or INT8 with scales */
+    wm_tensor w2, w2_scale;       /* [G, H, I], of the same type */
+    wm_tensor topk_ids;           /* [T, top_k], WM_INT32 or WM_INT64 */
+    wm_tensor topk_weights;       /* [T, top_k], BF16, FP16 or FP32 */
+    wm_tensor expert_map;         /* optional; [E], either index type: each expert's place in w1. Without it E is G. */
+    wm_tensor counts;             /* optional; [G], either index type */
+    wm_tensor out;                /* x's shape, BF16, FP16 or FP32. It may be the same view as x. */
+    wm_tensor status;             /* optional, as in wm_fp8_gemm_args */
     const double *alpha, *factor; /* in host memory; NULL stands for 1 */
     double beta, limit;           /* a limit of 0 stands for none */
     int64_t expected_m;           /* as in wm_fp8_gemm_args */
@@ -545,7 +551,7 @@ enum {
  *
  * It multiplies in the weights' type, to which it rounds d_out. With WM_IN_FP8, each operand is quantised to E4M3 along
  * the dimension that is summed: weights in blocks of 128 x 128, and the others in blocks of 128 for each row or column.
- * FP8 and packed weights are decoded, to BF16 and to x's type, and have no gradient. Nor has an x in FP8. Rounding and
+ * 8-bit and packed weights are decoded, to BF16 and to x's type, and have no gradient. Nor has an 8-bit x. Rounding and
  * quantising count as the identity.
  *
  * An expert with no tokens gets zeros, and so does a skipped choice. An id that is out of range gives NaN for its token
@@ -700,14 +706,15 @@ enum { WM_POWER_OF_TWO_SCALES = 1 << 0 };
 
 /* For each block of x: scale = largest magnitude / (largest value of data's type), but at least 2^-126, and rounded up
  * to a power of two if asked; and data = x * (1 / scale), rounded to nearest even. A NaN stays NaN and is left out of
- * the scale. An infinity makes its block's scale infinite. */
+ * the scale. An infinity makes its block's scale infinite. INT8's largest value is 127, and there a NaN becomes the
+ * scale. */
 typedef struct {
     uint32_t struct_size;
     uint32_t flags;
     wm_tensor x;     /* [(G,) R, C], WM_BF16, WM_FP16 or WM_FP32; or FP8, with x_scale */
-    wm_tensor data;  /* x's shape, WM_E4M3 or WM_E5M2 */
+    wm_tensor data;  /* x's shape, WM_E4M3, WM_E5M2 or WM_INT8 */
     wm_tensor scale; /* [(G,) ceil(R / block_rows), ceil(C / block_cols)], WM_FP32 */
-    /* Any positive sizes. 1 x 128, 128 x 128 and 128 x 1 (per channel) have kernels that read x once. */
+    /* Any positive sizes. x is read once for FP8's 1 x 128, 128 x 128 and 128 x 1, and INT8's rows of up to 32768. */
     int64_t block_rows, block_cols;
     /* To requantise FP8, as for WM_POWER_OF_TWO_SCALES: x's own scales, in scale's shape, FP32, BF16 or FP16. */
     wm_tensor x_scale;
@@ -721,7 +728,7 @@ WM_API wm_status wm_quantize(const wm_quantize_args *args, const wm_options *opt
 typedef struct {
     uint32_t struct_size;
     uint32_t flags;       /* zero */
-    wm_tensor w, w_scale; /* [(G,) N, K] of FP8, with scales as b has in wm_fp8_gemm */
+    wm_tensor w, w_scale; /* [(G,) N, K] of FP8 or INT8, with scales as b has in wm_linear */
     wm_tensor out;        /* [(G,) N, K], WM_BF16 or WM_FP16 */
     int64_t w_packing;    /* If it is not 0, w is from wm_pack, and has no w_scale. */
 } wm_dequantize_args;

@@ -152,7 +152,8 @@ static void write_shape(const blueprint *r, wm_text *text) {
         FIELD(kind), FIELD(layout), FIELD(ms[0]), FIELD(n), FIELD(k), FIELD(groups), FIELD(expected_m),
         FIELD(b_scale_rows), FIELD(a_type), FIELD(b_type), FIELD(d_type), FIELD(index_type), FIELD(order),
         FIELD(activation), FIELD(schedule), FIELD(has_bias), FIELD(accumulates), FIELD(options.struct_size),
-        FIELD(options.flags), FIELD(options.sm_budget), FIELD(conv.pass)};
+        FIELD(options.flags), FIELD(options.sm_budget), FIELD(conv.pass), FIELD(b_format.type),
+        FIELD(b_format.block_rows), FIELD(b_format.scale_type)};
 #undef FIELD
     // clang-format on
     for (size_t i = 0; i < WM_COUNT(fields); i++)

@@ -105,8 +105,8 @@ wm_status make_blueprint(const request *r, blueprint *out) {
                           shape.b_format_text);
     if (shape.layer)
         return WM_INVALID("`warpmill emit` does not take %s: it writes one GEMM or convolution", shape.name);
-    if (shape.b_format_text)
-        return WM_INVALID("`warpmill emit` does not take --b-format: it writes blocks that are 128 deep");
+    if (shape.b_format_text && !wm_has_int8_scales(&shape))
+        return WM_INVALID("`warpmill emit` does not take --b-format for FP8: it writes blocks that are 128 deep");
     if (shape.kind == FP8_GEMM && !wm_is_fp8(shape.a_type) && shape.a_type != WM_BF16)
         return WM_INVALID("--a-type is %s: an emitted FP8 GEMM takes e4m3, e5m2 or bf16", wm_type_name(shape.a_type));
     WM_TRY(check_name(r->name));

@@ -1,21 +1,24 @@
 /* GEMM for every type that the tensor cores take, in every layout. Each consumer multiplies one slab of 64 rows by the
  * tile's whole width. A tile may be lower than a slab: wgmma then reads on into b, for rows that are never stored.
  *
- * 16-bit types and TF32 add up in the tensor cores, with the next strip always queued behind the running one. FP8 is
- * promoted after each strip, as in tall_sm90.cu. */
+ * INT8, 16-bit types and TF32 add up in the tensor cores, with the next strip always queued behind the running one. FP8
+ * is promoted after each strip, as in tall_sm90.cu. */
+#include "parts/integer_scales.h"
 #include "parts/promotion.h"
 #include "parts/split_k.h"
 #include "parts/training_epilogues.h"
 #include "ptx/wgmma.h"
 
 enum { PROMOTES = wm_is_fp8(SPEC.b_type), DEFERS_STORES = FRAME.defers_stores, PAIRS = SUMS / 2 };
-/* The gate needs registers of its own, so a part of the widest tile does not wait. */
-enum { WAITING = SPREADS_ROUNDS ? 0 : !IS_GATED ? PAIRS : DEFERS_STORES ? (i32)HELD_WORDS : 0 };
+/* The gate needs registers of its own, and so do scales, so a part of the widest tile does not wait. */
+enum { GATES_WAITING = SCALES_SUMS && (i32)PAIRS > HELD_WORDS ? (i32)HELD_WORDS - GATED_ROUND_WORDS : HELD_WORDS };
+enum { WAITING = SPREADS_ROUNDS ? 0 : !IS_GATED ? PAIRS : DEFERS_STORES ? (i32)GATES_WAITING : 0 };
 
 typedef struct {
     float sums[SUMS];
     u32 pairs[PAIRS]; /* the previous tile's results that are still to be stored, the next ones first */
     i32 stored_cols;  /* of that tile; PIECE_COLS or more once it is done */
+    tile_scales scales;
     ring r;
     releaser releases;
     u32 a, b;   /* wgmma addresses in stage 0 of its slab of a, and of b */
@@ -117,18 +120,30 @@ WM_INLINE void multiply_tile(const block *b, consumer *c, wm_tile tile) {
 
 WM_INLINE void store_part(const block *b, wm_tile tile, const float *sums) {
     const place at = place_of(b->warp * 16, 0);
-    float *to = (float *)b->p->gemm.workspace + wm_workspace_offset(WM_TILING_OF(SPEC), tile.slot, at.row, at.col);
+    const i64 first = wm_workspace_offset(WM_TILING_OF(SPEC), tile.slot, at.row, at.col);
     WM_UNROLL
-    for (i32 i = 0; i < SUMS; i += 2)
-        if (at.row + i / 2 % 2 * 8 < tile.rows)
-            *(float2 *)(to + i / 2 % 2 * 8 * TILE_N + i / 4 * 8) = make_float2(sums[i], sums[i + 1]);
+    for (i32 i = 0; i < SUMS; i += 2) {
+        const i32 further = i / 2 % 2 * 8 * TILE_N + i / 4 * 8;
+        if (at.row + i / 2 % 2 * 8 >= tile.rows)
+            continue;
+        if constexpr (wm_sums_in_fp64(SPEC.b_type))
+            *(double2 *)((double *)b->p->gemm.workspace + first + further) =
+                make_double2((i32)wm_bits(sums[i]), (i32)wm_bits(sums[i + 1]));
+        else
+            *(float2 *)((float *)b->p->gemm.workspace + first + further) = make_float2(sums[i], sums[i + 1]);
+    }
 }
 
 WM_INLINE void finish_tile(const block *b, consumer *c) {
     const wm_tile tile = queue_peek(b, c->turn);
+    const bool is_part = SPEC.streams && uniform(tile.slot);
+    if (SCALES_SUMS)
+        share_scales(b, &c->scales);
     if (!uniform(is_in_output(b, tile, b->warp * 16, 0)))
         return;
-    if (SPEC.streams && uniform(tile.slot)) {
+    if (SCALES_SUMS && !is_part)
+        scale_sums(b, &c->scales, c->sums);
+    if (is_part) {
         store_part(b, tile, c->sums);
     } else if constexpr (SPREADS_ROUNDS) {
         DIFFERENTIATES ? start_gradient(b, tile, c->sums, c->pairs) : narrow_for_gate(c->sums, c->pairs);
@@ -162,15 +177,19 @@ WM_INLINE void consume(const block *b) {
     c.a = uniform(wgmma_address(ring_operands(b, c.r) + b->warp / 4 * SLAB_ROWS * LINE_BYTES));
     c.b = uniform(wgmma_address(ring_operands(b, c.r) + A_BYTES));
     if constexpr (SPLITS_K) {
-        multiply_tile(b, &c, queue_get(b, 0));
+        const wm_tile tile = queue_get(b, 0);
+        prefetch_scales(b, tile);
+        multiply_tile(b, &c, tile);
         split_put(b, c.sums);
         split_finish(b, queue_peek(b, 0));
     } else {
         for (;; c.turn++) {
             const wm_tile tile = queue_get(b, c.turn);
             const bool exists = uniform(tile.readers);
-            if (exists)
+            if (exists) {
+                c.scales = fetch_scales(b, tile);
                 multiply_tile(b, &c, tile);
+            }
             finish_previous_tile(b, &c);
             if (!exists)
                 break;

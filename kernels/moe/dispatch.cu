@@ -200,6 +200,8 @@ WM_INLINE void sort_slots(const wm_dispatch_params *p, u32 first_token, u32 end_
             p->slots.row_of_slot[slot] = row;
         if (SPEC.copies != COPIES_TO_SLOTS && row >= 0)
             p->token_of_row[row] = (i32)wm_divide(slot, top_k);
+        if (SPEC.copies == COPIES_NOTHING && IS_SCALED && row >= 0)
+            store_scale(&p->rows, {0, row}, wm_get(&p->rows.from_scale, 0, (i32)wm_divide(slot, top_k), 0));
         if (expert == BAD_EXPERT)
             wm_report(p->slots.status, BAD_ID);
     }

@@ -40,7 +40,7 @@ WM_INLINE void load_row(const wm_routed_params *p, i32 row, i32 first, u32 *word
 
 WM_INLINE uint2 operand_of(uint4 unit, i32 step) {
     const u32 words[] = {unit.x, unit.y, unit.z, unit.w};
-    return IS_SCALED ? widen_fp8(words[step], SPEC.b_type) : make_uint2(words[step % 2 * 2], words[step % 2 * 2 + 1]);
+    return IS_SCALED ? widen_bytes(words[step], SPEC.b_type) : make_uint2(words[step % 2 * 2], words[step % 2 * 2 + 1]);
 }
 
 /* Only one column of each product means anything: lane % 4 has both for that strip. Lane 0 of four gets their sums. */

@@ -1,7 +1,7 @@
 /* Either GEMM of a layer with few tokens. It sorts the slots itself, takes their rows from where they lie, and if it is
  * the first, gates its results. Adding a token's results in the second was never faster than the combine kernel.
  *
- * It is bound by reading the weights, which lie on mma's side of 16. FP8 ones are widened, and nothing is quantised.
+ * It is bound by reading the weights, which lie on mma's side of 16. 8-bit ones are widened, and nothing is quantised.
  * Each consumer warp has one piece of a stage. Where a stage has several strips, their warps add up at a tile's end. */
 #include "moe/routed_loaders.h"
 
@@ -49,8 +49,8 @@ WM_INLINE void multiply_scaled(const block *b, const cursor *c, i32 part, float 
     for (i32 step = 0; step < 4 / STRIP_PARTS; step++) {
         const i32 quarter = part * (4 / STRIP_PARTS) + step;
         const uint4 v = read_weights(b, c, quarter);
-        const uint2 wide[] = {widen_fp8(v.x, SPEC.b_type), widen_fp8(v.y, SPEC.b_type), widen_fp8(v.z, SPEC.b_type),
-                              widen_fp8(v.w, SPEC.b_type)};
+        const uint2 wide[] = {widen_bytes(v.x, SPEC.b_type), widen_bytes(v.y, SPEC.b_type),
+                              widen_bytes(v.z, SPEC.b_type), widen_bytes(v.w, SPEC.b_type)};
         WM_UNROLL
         for (i32 i = 0; i < SUMS; i += 4) {
             const uint4 rows = read_rows(b, c, i * 2, quarter);

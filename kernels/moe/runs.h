@@ -11,7 +11,7 @@ enum {
     FROM_BYTES = wm_type_bytes(SPEC.from_type),
     TO_WORDS = RUN_ITEMS * wm_type_bytes(SPEC.to_type) / 4,
     SCALE_DEPTH = SPEC.scale_depth,
-    IS_SCALED = wm_is_fp8(SPEC.to_type),
+    IS_SCALED = wm_type_bytes(SPEC.to_type) == 1, /* INT8 is only ever copied. */
 };
 
 typedef struct {
@@ -63,7 +63,7 @@ WM_INLINE finished_run narrow_run(const wm_row_copy *c, const float *v) {
     return run;
 }
 
-/* FP8 keeps its bits, and the weight goes into its scale. */
+/* FP8 or INT8 keeps its bits, and the weight goes into its scale. */
 WM_INLINE finished_run convert_run(const wm_row_copy *c, wm_place at, const loaded_run *loaded, float weight) {
     if constexpr (FROM_TYPE == (i32)TO_TYPE && (IS_SCALED || !SPEC.weights_type)) {
         finished_run run = {};

@@ -59,8 +59,8 @@ enum {
     PART_SCALE_BYTES = FRAME.scale_bytes / SPEC.strip_parts,
 };
 
-/* Named barriers. Number 0 is __syncthreads. */
-enum { RING_DONE_BARRIER = 1 };
+/* Named barriers. Number 0 is __syncthreads. Each consumer has one of its own, from SCALES_BARRIER on. */
+enum { RING_DONE_BARRIER = 1, SCALES_BARRIER };
 
 typedef struct {
     const wm_sm90_params *p;

@@ -1,15 +1,20 @@
 /* From FP32 sums to d, a run of neighbouring values at a time, for every kernel that uses tensor cores.
  *
- * A run has 1, 2, 4 or 8 values and starts at a multiple of that. SPEC is defined by the generated source. */
+ * A run has 1, 2, 4 or 8 values and starts at a multiple of that. A float that is a sum of INT8 products holds the bits
+ * of an INT32. SPEC is defined by the generated source. */
 #pragma once
 #include "parts/vectors.h"
 #include "shared/params.h"
 
+WM_CONSTEXPR i32 moved_as(i32 type) { return type == TYPE_INT32 ? TYPE_FP32 : type; }
+
 enum {
     PASS = SPEC.pass,
-    D_TYPE = SPEC.d_type,
-    C_TYPE = SPEC.c_type,
-    BIAS_TYPE = SPEC.bias_type,
+    IS_INTEGER = SPEC.d_type == TYPE_INT32,
+    SCALES_ROWS = SPEC.scaling == SCALING_ROWS && SPEC.col_scale_type, /* or else the kernel has scaled the sums */
+    D_TYPE = moved_as(SPEC.d_type),
+    C_TYPE = moved_as(SPEC.c_type),
+    BIAS_TYPE = moved_as(SPEC.bias_type),
     ACTIVATION = SPEC.activation,
     HAS_ALPHA = SPEC.has_alpha,
     COL_SCALE_TYPE = SPEC.col_scale_type,
@@ -26,6 +31,16 @@ typedef struct {
 WM_INLINE factors factors_of(const wm_gemm_params *p) {
     return {(float)wm_alpha_of(p, SPEC.scaling), (float)p->beta, (float)p->slope};
 }
+
+WM_INLINE float add_sums(float x, float y) {
+    return IS_INTEGER || SCALES_ROWS ? wm_float(wm_bits(x) + wm_bits(y)) : x + y;
+}
+
+WM_INLINE float row_scale_of(const wm_gemm_params *p, i32 group, i32 row) {
+    return ((const float *)p->a_scale.data)[wm_offset(&p->a_scale, group, row, 0)];
+}
+
+WM_INLINE float scale_integer(float sum, float row_scale) { return __fmul_rn((float)(i32)wm_bits(sum), row_scale); }
 
 /* Values that are not valid read as zero. */
 WM_INLINE void read_run(const wm_view *view, i32 type, wm_place at, float *v, i32 count) {
@@ -61,11 +76,13 @@ WM_INLINE float activate(float x, float slope) {
 }
 
 typedef struct {
-    float scale[LONGEST_RUN], bias[LONGEST_RUN], c[LONGEST_RUN];
+    float row_scale, scale[LONGEST_RUN], bias[LONGEST_RUN], c[LONGEST_RUN];
 } addends;
 
 WM_INLINE addends read_addends(const wm_gemm_params *p, wm_place at, i32 count) {
     addends a;
+    if (SCALES_ROWS)
+        a.row_scale = at.valid > 0 ? row_scale_of(p, at.group, at.row) : 0;
     if (COL_SCALE_TYPE)
         read_run(&p->b_scale, COL_SCALE_TYPE, {at.group, 0, at.col, at.valid}, a.scale, count);
     if (BIAS_TYPE)
@@ -79,16 +96,33 @@ WM_INLINE addends read_addends(const wm_gemm_params *p, wm_place at, i32 count) 
 WM_INLINE void apply_formula(factors f, const addends *a, float *v, i32 count) {
     WM_UNROLL
     for (i32 i = 0; i < count; i++) {
-        float x = HAS_ALPHA ? __fmul_rn(v[i], f.alpha) : v[i];
-        x = COL_SCALE_TYPE ? __fmul_rn(x, a->scale[i]) : x;
+        float x = SCALES_ROWS ? __fmul_rn(scale_integer(v[i], a->row_scale), a->scale[i]) : v[i];
+        x = HAS_ALPHA ? __fmul_rn(x, f.alpha) : x;
+        x = COL_SCALE_TYPE && !SCALES_ROWS ? __fmul_rn(x, a->scale[i]) : x;
         x = BIAS_TYPE ? __fadd_rn(x, a->bias[i]) : x;
         v[i] = activate(C_TYPE ? fmaf(f.beta, a->c[i], x) : x, f.slope);
     }
 }
 
+/* In FP64, as wm_result_of has it. The activation is at most a leaky ReLU. */
+WM_INLINE void apply_integer_formula(const wm_gemm_params *p, const addends *a, float *v, i32 count) {
+    WM_UNROLL
+    for (i32 i = 0; i < count; i++) {
+        double x = (i32)wm_bits(v[i]);
+        x = HAS_ALPHA ? __dmul_rn(x, p->alpha) : x;
+        x = BIAS_TYPE ? __dadd_rn(x, (i32)wm_bits(a->bias[i])) : x;
+        x = C_TYPE ? fma(p->beta, (double)(i32)wm_bits(a->c[i]), x) : x;
+        x = ACTIVATION && x < 0 ? (ACTIVATION == (i32)ACT_RELU ? 0 : x * p->slope) : x;
+        v[i] = wm_float((u32)__double2int_rn(x));
+    }
+}
+
 WM_INLINE void add_extras_to_run(const wm_gemm_params *p, factors f, wm_place at, float *v, i32 count) {
     const addends a = read_addends(p, at, count);
-    apply_formula(f, &a, v, count);
+    if constexpr (!IS_INTEGER)
+        apply_formula(f, &a, v, count);
+    else if constexpr (HAS_EXTRAS)
+        apply_integer_formula(p, &a, v, count);
 }
 
 /* `row` and `col` are counted from the tile's corner. */

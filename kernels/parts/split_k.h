@@ -46,7 +46,8 @@ WM_INLINE void split_add_runs(const block *b, wm_tile tile, u32 first, u32 count
         for (i32 i = 0; i < RANKS_AT_ONCE * RUNS_AT_ONCE; i++) {
             const float4 part = parts[i / RUNS_AT_ONCE][i % RUNS_AT_ONCE];
             float *sum = sums[i % RUNS_AT_ONCE];
-            sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
+            sum[0] = add_sums(sum[0], part.x), sum[1] = add_sums(sum[1], part.y);
+            sum[2] = add_sums(sum[2], part.z), sum[3] = add_sums(sum[3], part.w);
         }
     }
     WM_UNROLL

@@ -57,6 +57,19 @@ WM_INLINE uint2 widen_fp8(u32 word, i32 type) {
     return make_uint2(pairs[0], pairs[1]);
 }
 
+/* The same, or for INT8. Offset by 128, a byte is the low bits of 1024 in FP16. */
+WM_INLINE uint2 widen_bytes(u32 word, i32 type) {
+    if (type != TYPE_INT8)
+        return widen_fp8(word, type);
+    u32 pairs[2];
+    WM_UNROLL
+    for (i32 i = 0; i < 2; i++)
+        asm("sub.rn.f16x2 %0, %1, %2;"
+            : "=r"(pairs[i])
+            : "r"(__byte_perm(word ^ 0x80808080, 0x64, i ? 0x4342 : 0x4140)), "r"(0x64806480));
+    return make_uint2(pairs[0], pairs[1]);
+}
+
 /* Hopper and sm_100 have the FP8 instruction in name only: it widens its operands each time. */
 #if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
 enum { WIDENS_FP8 = false };

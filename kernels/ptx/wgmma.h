@@ -4,7 +4,7 @@
 
 /* Operand lists depend on the width, so src/jit/source.c defines these macros:
  *
- *     WGMMA_SUMS(d)            all of d, as the first operands of a statement
+ *     WGMMA_SUMS(d)            all of d, as the first operands of a statement; for INT8, the bits of INT32
  *     WGMMA_INPUT_0 to _8      the names of the inputs that follow them
  *     WGMMA_A_TRANSPOSED       1 if its lines cross K; and the same for B
  *     WGMMA(a, b, add)         the text of one instruction, over 32 bytes of K

@@ -1,4 +1,4 @@
-/* Decodes FP8 or packed weights. A warp takes an octet of a strip, and a lane 32 neighbouring values of a row. */
+/* Decodes FP8, INT8 or packed weights. A warp takes an octet of a strip, and a lane 32 neighbouring values of a row. */
 #include "parts/vectors.h"
 #include "ptx/control.h"
 #include "ptx/mma.h"
@@ -18,7 +18,7 @@ WM_INLINE void decode_fp8(const wm_dequantize_params *p, wm_place at, u32 *pairs
     const float scale = wm_fp8_scale_at(p, at), factor = SPEC.type == TYPE_E4M3 ? WIDENED_E4M3_DIVISOR : 1;
     WM_UNROLL
     for (i32 i = 0; i < LANE_VALUES / 2; i++) {
-        const uint2 four = widen_fp8(words[i / 2], SPEC.type);
+        const uint2 four = widen_bytes(words[i / 2], SPEC.type);
         const u32 two = i % 2 ? four.y : four.x;
         pairs[i] =
             wm_to_16_bits(wm_from_fp16(two) * factor * scale, wm_from_fp16(two >> 16) * factor * scale, SPEC.out_type);

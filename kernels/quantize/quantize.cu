@@ -1,5 +1,6 @@
-/* Quantises to FP8 with one scale a block. For blocks of 1 x 32, 64 or 128, 128 x 128 and 128 x 1, a thread block holds
- * a region 128 wide in registers, so x is read once. Any other block is read twice. */
+/* Quantises to FP8 or INT8 with one scale a block. For FP8's blocks of 1 x 32, 64 or 128, 128 x 128 and 128 x 1, a
+ * thread block holds a region 128 wide in registers, so x is read once. So it is for INT8's whole rows. Any other block
+ * is read twice. */
 
 #include "parts/vectors.h"
 #include "ptx/control.h"
@@ -11,14 +12,17 @@ enum {
     BLOCK_ROWS = SPEC.block_rows,
     BLOCK_COLS = SPEC.block_cols,
     REGION_ROWS = wm_quantize_region_rows(SPEC.block_rows),
+    ROW_WARPS = SPEC.block_cols / WARP_COLS, /* 0 unless blocks are whole rows */
+    THREADS = wm_quantize_threads(SPEC.block_cols),
 };
 
-/* v[i] * factors[i * factor_stride] as FP8. */
+/* v[i] * factors[i * factor_stride] in 8 bits. */
 WM_INLINE uint2 quantize_eight(const float *v, const float *factors, i32 factor_stride, i32 type) {
     u32 pairs[4];
     WM_UNROLL
     for (i32 i = 0; i < 8; i += 2)
-        pairs[i / 2] = wm_to_fp8(v[i] * factors[i * factor_stride], v[i + 1] * factors[(i + 1) * factor_stride], type);
+        pairs[i / 2] =
+            wm_to_8_bits(v[i] * factors[i * factor_stride], v[i + 1] * factors[(i + 1) * factor_stride], type);
     return make_uint2(pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16);
 }
 
@@ -40,7 +44,8 @@ WM_INLINE void share_peaks(float *peaks, i32 count, i32 slot) {
 
 /* Gives the factor that quantises a block, and stores its scale if this thread is the one to. */
 WM_INLINE float settle_scale(const wm_quantize_params *p, float peak, bool stores, i32 group, i32 row, i32 col) {
-    const float scale = wm_scale_for(p->static_scale, fmaxf(peak, p->least_peak), DATA_TYPE, p->power_of_two);
+    const float scale =
+        wm_scale_for(p->static_scale, wm_raise_peak(peak, p->least_peak, DATA_TYPE), DATA_TYPE, p->power_of_two);
     const i32 block_rows = BLOCK_ROWS ? BLOCK_ROWS : p->block_rows,
               block_cols = BLOCK_COLS ? BLOCK_COLS : p->block_cols;
     if (stores)
@@ -116,22 +121,72 @@ WM_INLINE void quantize_any_block(const wm_quantize_params *p, wm_region region)
     const float given = wm_given_scale(p, region);
     float peak = 0;
     for (i64 i = threadIdx.x; i < count; i += PLAIN_THREADS)
-        peak = fmaxf(peak, fabsf(given * wm_get(&p->x, region.group, region.row + (i32)(i / region.cols),
-                                                region.col + (i32)(i % region.cols))));
+        peak = wm_raise_peak(peak,
+                             given * wm_get(&p->x, region.group, region.row + (i32)(i / region.cols),
+                                            region.col + (i32)(i % region.cols)),
+                             DATA_TYPE);
     share_peaks(&peak, 1, 0);
     const float factor = settle_scale(p, peak, threadIdx.x == 0, region.group, region.row, region.col);
     for (i64 i = threadIdx.x; i < count; i += PLAIN_THREADS) {
         const i32 row = region.row + (i32)(i / region.cols), col = region.col + (i32)(i % region.cols);
-        wm_set(&p->data, region.group, row, col, given * wm_get(&p->x, region.group, row, col) * factor);
+        wm_set_quantized(&p->data, region.group, row, col, given * wm_get(&p->x, region.group, row, col) * factor);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(PLAIN_THREADS)
-    warpmill_kernel(const __grid_constant__ wm_quantize_params p) {
+/* Of the warps that share a row. With two sets of places, one barrier is enough. */
+WM_INLINE float peak_of_row(float own, u32 turn) {
+    __shared__ u32 peaks[2][THREADS / 32];
+    const u32 peak = __reduce_max_sync(~0U, wm_bits(own)), warp = threadIdx.x / 32, others = wm_max(1, ROW_WARPS) - 1;
+    if (!others)
+        return wm_float(peak);
+    if (lane_index() == 0)
+        peaks[turn % 2][warp] = peak;
+    __syncthreads();
+    return wm_float(__reduce_max_sync(~0U, peaks[turn % 2][(warp & ~others) | (lane_index() & others)]));
+}
+
+/* `is_whole` promises vectors. Runs past the end then repeat the last, so that no branch lies between the loads. */
+WM_INLINE void quantize_whole_row(const wm_quantize_params *p, wm_place at, u32 turn, bool is_whole) {
+    enum { RUNS = WARP_COLS / 256, STEP = BLOCK_COLS / RUNS };
+    float v[RUNS][8], peak = 0;
+    WM_UNROLL
+    for (i32 i = 0; i < RUNS; i++)
+        load_eight(v[i], &p->x, X_TYPE, at.group, at.row,
+                   is_whole ? wm_min(at.col + i * STEP, p->cols - 8) : at.col + i * STEP, p->cols, is_whole);
+    WM_UNROLL
+    for (i32 i = 0; i < RUNS * 8; i++)
+        peak = wm_raise_peak(peak, v[i / 8][i % 8], DATA_TYPE);
+    const float factor = settle_scale(p, peak_of_row(peak, turn), at.valid && !at.col, at.group, at.row, 0);
+    WM_UNROLL
+    for (i32 i = 0; i < RUNS; i++)
+        if (at.valid && at.col + i * STEP < p->cols)
+            store_eight(p, at.group, at.row, at.col + i * STEP, quantize_eight(v[i], &factor, 0, DATA_TYPE), is_whole);
+}
+
+/* Each group has the same number of thread blocks, however few of its rows are valid. */
+WM_INLINE void quantize_whole_rows(const wm_quantize_params *p) {
+    enum { ROW_THREADS = 32 * wm_max(1, ROW_WARPS), AT_ONCE = THREADS / ROW_THREADS };
+    const u32 shares = max(1U, gridDim.x / (u32)p->groups);
+    for (u32 job = blockIdx.x, turn = 0; job < (u32)p->groups * shares; job += gridDim.x) {
+        const i32 group = (i32)(job / shares), rows = wm_rows_to_quantize(p, group);
+        for (i32 top = (i32)(job % shares) * AT_ONCE; top < rows; top += (i32)shares * AT_ONCE, turn++) {
+            const i32 row = top + (i32)(threadIdx.x / ROW_THREADS);
+            const wm_place at = {group, wm_min(row, rows - 1), (i32)(threadIdx.x % ROW_THREADS) * 8, row < rows};
+            if (p->x.is_vector && p->data.is_vector && p->cols % 8 == 0)
+                quantize_whole_row(p, at, turn, true);
+            else
+                quantize_whole_row(p, at, turn, false);
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) warpmill_kernel(const __grid_constant__ wm_quantize_params p) {
     const i32 rows = BLOCK_ROWS ? REGION_ROWS : p.block_rows, cols = BLOCK_ROWS ? SCALE_BLOCK : p.block_cols;
-    const i64 regions = wm_count_regions(&p, rows, cols);
+    const i64 regions = ROW_WARPS ? 0 : wm_count_regions(&p, rows, cols);
     wait_for_previous_kernel();
     let_next_kernel_start();
+    if (ROW_WARPS)
+        quantize_whole_rows(&p);
     for (i64 i = blockIdx.x; i < regions; i += gridDim.x) {
         const wm_region region = wm_region_at(&p, rows, cols, i);
         if (BLOCK_ROWS == 1 && p.x.is_vector && p.data.is_vector && region.cols == SCALE_BLOCK)

@@ -70,6 +70,8 @@ WM_INLINE double wm_gathered(const wm_gemm_params *p, bool of_a, wm_spot row, wm
 /* From a finished sum to the value of d. */
 WM_INLINE double wm_result_of(const wm_gemm_params *p, wm_place at, double sum) {
     sum *= wm_alpha_of(p, p->scaling);
+    if (p->scaling == SCALING_ROWS)
+        sum *= wm_get(&p->a_scale, at.group, at.row, 0);
     if (p->scales_columns)
         sum *= wm_get(&p->b_scale, at.group, 0, at.col);
     if (p->bias.type)

@@ -24,6 +24,7 @@ enum {
     TYPE_E2M1_FOR_FP8, /* the same codes, with their bits where a decoder to FP8 wants them */
 };
 enum { SCALE_BLOCK = 128, UE8M0_NAN = 255 };
+enum { DEEPEST_INT8 = (1 << 17) - 1 }; /* the K up to which INT32 holds every sum of products */
 
 WM_CONSTEXPR i32 wm_type_bytes(i32 type) {
     return type <= TYPE_E5M2 || type == TYPE_INT8 || type >= TYPE_UINT8 ? 1
@@ -134,6 +135,22 @@ WM_INLINE u32 wm_to_fp8(float low, float high, i32 type) {
     return pair;
 }
 
+/* The same, or two of INT8, rounded to nearest even. A NaN becomes 0 there. */
+WM_INLINE u32 wm_to_8_bits(float low, float high, i32 type) {
+    if (type != TYPE_INT8)
+        return wm_to_fp8(low, high, type);
+    u32 pair = 0;
+#ifdef __CUDACC__
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(pair) : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
+#else
+    for (i32 i = 0; i < 2; i++) {
+        const float x = i ? high : low;
+        pair |= (u32)(u8)(isnan(x) ? 0 : (i32)rintf(fminf(fmaxf(x, -128), 127))) << 8 * i;
+    }
+#endif
+    return pair;
+}
+
 /* The nearest number with a mantissa of 10 bits, ties to even. */
 WM_INLINE u32 wm_to_tf32(u32 bits) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
@@ -159,14 +176,25 @@ WM_INLINE u32 wm_to_ue8m0(float scale) {
     return bits & 0x807FFFFF ? (u32)UE8M0_NAN : bits >> 23;
 }
 
+/* The larger magnitude, where `peak` is one. INT8 has no NaN, so its peak keeps one, for the scale to carry. */
+WM_INLINE float wm_raise_peak(float peak, float x, i32 type) {
+    const u32 size = wm_bits(x) & 0x7FFFFFFF;
+    return type != TYPE_INT8 ? fmaxf(peak, fabsf(x)) : wm_float(size > wm_bits(peak) ? size : wm_bits(peak));
+}
+
 /* The scale of a block whose largest magnitude is `peak`. It is at least FP32's least normal number, so that
  * 1 / scale is finite. */
 WM_INLINE float wm_block_scale(float peak, i32 type, bool power_of_two) {
-    const float largest = type == TYPE_E4M3 ? 448.0F : 57344.0F, scale = fmaxf(peak, largest * 0x1p-126F) / largest;
+    const float largest = type == TYPE_E4M3   ? 448.0F
+                          : type == TYPE_INT8 ? 127.0F
+                                              : 57344.0F,
+                scale = fmaxf(peak, largest * 0x1p-126F) / largest;
     return power_of_two ? wm_float((wm_bits(scale) + 0x7FFFFF) & 0x7F800000) : scale;
 }
 
 /* The same, unless there is a static one. */
 WM_INLINE float wm_scale_for(const float *static_scale, float peak, i32 type, bool power_of_two) {
+    if (type == TYPE_INT8 && wm_bits(peak) > 0x7F800000)
+        return peak;
     return static_scale ? *static_scale : wm_block_scale(peak, type, power_of_two);
 }

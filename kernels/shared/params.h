@@ -3,7 +3,8 @@
 #include "shared/conv.h"
 #include "shared/schedule.h"
 
-enum { SCALING_BLOCKS, SCALING_NONE, SCALING_TENSORS };
+/* SCALING_ROWS is INT8's: a has a scale in FP32 for each row of d, and b one for each column. */
+enum { SCALING_BLOCKS, SCALING_NONE, SCALING_TENSORS, SCALING_ROWS };
 enum {
     ACT_NONE,
     ACT_RELU,

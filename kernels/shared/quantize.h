@@ -7,8 +7,9 @@ typedef struct {
     i32 groups, rows, cols, block_rows, block_cols, power_of_two;
     float least_peak;
     const float *static_scale; /* optional */
+    wm_view counts;            /* optional, if blocks are rows: each group's valid ones. The others may be left out. */
 } wm_quantize_params;
-WM_STATIC_ASSERT(sizeof(wm_quantize_params) == 232, "host and device layouts differ");
+WM_STATIC_ASSERT(sizeof(wm_quantize_params) == 280, "host and device layouts differ");
 
 typedef struct {
     wm_view from, to;
@@ -42,6 +43,16 @@ WM_INLINE float wm_given_scale(const wm_quantize_params *p, wm_region block) {
     return p->x_scale.type ? wm_get(&p->x_scale, block.group, block.row / p->block_rows, block.col / p->block_cols) : 1;
 }
 
+WM_INLINE i32 wm_rows_to_quantize(const wm_quantize_params *p, i32 group) {
+    const wm_view *c = &p->counts;
+    const i32 count = c->type ? wm_read_index(c->data, c->type == TYPE_INT64, wm_offset(c, 0, 0, group)) : p->rows;
+    return (u32)count <= (u32)p->rows ? count : 0;
+}
+
+WM_INLINE void wm_set_quantized(const wm_view *data, i32 group, i32 row, i32 col, float x) {
+    ((u8 *)data->data)[wm_offset(data, group, row, col)] = (u8)wm_to_8_bits(x, 0, data->type);
+}
+
 /* Writes one element of p->to. Rows are numbered fastest, since converted scales are usually column-major. */
 WM_INLINE void wm_convert_scale(const wm_convert_params *p, i64 number) {
     const i32 row = (i32)(number % p->rows), col = (i32)(number / p->rows % p->cols);
@@ -64,3 +75,7 @@ WM_INLINE void wm_convert_scale(const wm_convert_params *p, i64 number) {
 
 /* Rows that a thread block of the quantiser takes at once, when its blocks are 128 wide or high. */
 WM_CONSTEXPR i32 wm_quantize_region_rows(i32 block_rows) { return block_rows == 1 ? 32 : SCALE_BLOCK; }
+
+/* If blocks are whole rows, a warp holds up to this much of one, and a thread block has at least one row. */
+enum { WARP_COLS = 1024, LONGEST_HELD_ROW = 32 * WARP_COLS };
+WM_CONSTEXPR i32 wm_quantize_threads(i32 block_cols) { return wm_max(PLAIN_THREADS, block_cols / WARP_COLS * 32); }

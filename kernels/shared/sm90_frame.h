@@ -32,7 +32,8 @@ enum {
     /* The broad kernel then has a barrier for when a tile's loads near their end, and a pair's two claimed tiles. */
     NEAR_END_AT = QUEUE_DEPTHS_AT + QUEUE_SLOTS * 16,
     CLAIMED_AT = NEAR_END_AT + 16,
-    ROW_FACTORS_AT = CLAIMED_AT + 16, /* if it takes a gate's gradient */
+    ROW_FACTORS_AT =
+        CLAIMED_AT + 16, /* if it takes a gate's gradient; or for INT8, each consumer's scales of columns */
     /* The SM100 kernels then have two of each of these barriers, and the address of their tensor memory. */
     SUMS_FULL_AT = QUEUE_DEPTHS_AT + QUEUE_SLOTS * 16,
     SUMS_EMPTY_AT = SUMS_FULL_AT + 16,
@@ -106,7 +107,7 @@ WM_CONSTEXPR i32 wm_consumer_registers(wm_pipeline_spec spec, wm_sm90_frame s) {
         return sums + 72; /* It also holds a strip of a, widened. */
     if (wm_is_fp8(spec.b_type))
         return (s.pieces + 1) * sums + other;
-    return sums + s.defers_stores * sums / 2 + other;
+    return sums + s.defers_stores * sums / 2 + other + (spec.scaling == SCALING_ROWS && !spec.splits_k ? 8 : 0);
 }
 
 /* Whether its workers claim their tiles, if they are given a counter. */
@@ -172,6 +173,8 @@ WM_CONSTEXPR wm_sm90_frame wm_sm90_frame_of(wm_pipeline_spec spec) {
     s.scales_at = is_broad || wm_groups_k(spec.layout)
                       ? ROW_FACTORS_AT + (spec.gate_form == GATE_GRADIENT ? spec.tile_m * 4 : 0)
                       : CHANNELS_AT + (spec.channel_type ? 16 + 2 * spec.tile_n * 4 : 0);
+    if (spec.scaling == SCALING_ROWS && !spec.splits_k)
+        s.scales_at += s.consumers * spec.tile_n * 4;
     s.scale_cols = spec.b_scale_per_row ? 1 : wm_min(spec.b_scale_rows, power_of_two_in_n);
     s.a_scales_at = wm_round_up(spec.tile_n / s.scale_cols * 4, 16);
     s.scale_bytes = has_scales ? spec.strip_parts * (s.a_scales_at + spec.tile_m * 4) : 0;

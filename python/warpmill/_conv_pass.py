@@ -46,7 +46,8 @@ def run_pass(
     import torch
 
     if out is None:
-        out = torch.empty(shape, dtype=result_type(a, out_dtype), device=a.device, memory_format=torch.channels_last)
+        dtype = result_type(a, out_dtype, False)
+        out = torch.empty(shape, dtype=dtype, device=a.device, memory_format=torch.channels_last)
     elif which != FPROP and require_tensor(out, "out").shape != tuple(shape):
         raise ValueError(f"out has shape {list(out.shape)}: it must be {list(shape)}")
     d = given_output(out, out_dtype)

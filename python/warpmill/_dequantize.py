@@ -1,4 +1,4 @@
-"""From FP8 or 4-bit weights back to 16 bits."""
+"""From 8-bit or 4-bit weights back to 16 bits."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def dequantize(
     out_dtype: torch.dtype | None = None,
     **settings: Unpack[Settings],
 ) -> Tensor:
-    """The values of `w` [(G,) N, K], which is from `pack` or an FP8 `(data, scale)` pair, in BF16 or else FP16."""
+    """The values of `w` [(G,) N, K], which is from `pack` or a `(data, scale)` pair, in BF16 or else FP16."""
     data, packing = with_packing(w)
     if out is None:
         like = data_of(data, "w")

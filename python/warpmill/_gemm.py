@@ -86,7 +86,7 @@ def gemm(
 ) -> Tensor:
     """`activation(alpha * a @ b + bias + beta * c)`. Strides give the layouts, and batch dimensions broadcast.
 
-    `beta` is 1 unless given. FP32 is exact unless `tf32` is set. An FP8 operand may be a `(data, scale)` pair.
+    `beta` is 1 unless given. FP32 is exact unless `tf32` is set. An FP8 or INT8 operand may be a `(data, scale)` pair.
     `schedule` forces "data_parallel", "split_k" or "stream_k". docs/gemm.md describes the rest.
     """
     if _torch.autocasts():
@@ -95,7 +95,8 @@ def gemm(
     rank = max(left.dim(), right.dim())
     batch = _batch_shape(left, right) if rank > 2 else ()
     if out is None:
-        out = left.new_empty([*batch, *[*left.shape][-2:-1], *[*right.shape][-1:]], dtype=result_type(left, out_dtype))
+        shape = [*batch, *[*left.shape][-2:-1], *[*right.shape][-1:]]
+        out = left.new_empty(shape, dtype=result_type(left, out_dtype, left is not a))
     d = out if out_dtype is None else given_output(out, out_dtype)
     if rank > 3:
         a, b = _operand_as_one_batch(a, "a", batch), _operand_as_one_batch(b, "b", batch)

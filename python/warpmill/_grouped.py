@@ -48,7 +48,7 @@ def grouped_gemm(
         out = []
         for i, (left, right) in enumerate(zip(a, b, strict=False)):
             shape = (*require_tensor(left, f"a[{i}]").shape[:1], *require_tensor(right, f"b[{i}]").shape[-1:])
-            out.append(left.new_empty(shape, dtype=result_type(left, out_dtype)))
+            out.append(left.new_empty(shape, dtype=result_type(left, out_dtype, False)))
     d = _listed(out, "out")
     for matrix in () if out_dtype is None else d:
         given_output(matrix, out_dtype)

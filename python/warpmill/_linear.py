@@ -49,9 +49,10 @@ def linear(
     workspace: Tensor | None = None,
     **settings: Unpack[Settings],
 ) -> Tensor:
-    """`x @ w.mT + bias`, for `x` [..., K] and `w` [N, K], which is plain, from `pack`, or an FP8 `(data, scale)` pair.
+    """`x @ w.mT + bias`, for `x` [..., K] and `w` [N, K], which is plain, from `pack`, or a `(data, scale)` pair.
 
-    Beside FP8, a plain `x` is quantised, with `activation_scale` if that is given. docs/fp8.md describes the rest.
+    Beside a pair, a plain `x` is quantised, with `activation_scale` if that is given. docs/fp8.md and docs/int8.md
+    describe the rest.
     """
     if _torch.autocasts():
         x, w = _autocast(x, w)

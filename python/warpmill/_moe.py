@@ -132,8 +132,9 @@ def moe(
     """Sends each token of `x` [T, H] through its experts, and adds their results by `topk_weights` [T, top_k].
 
     `w1` is [E, 2I, H] with the gates' rows first, or [E, I, H] with no gate, and `w2` is [E, H, I]. Both are
-    `(data, scale)` pairs of FP8, plain BF16 or FP16, or from `pack`. An id of -1 or E is skipped. With `counts` in
-    place of the routing, `x` is [E, M, H] and nothing is added. With `logits` and `top_k` there, it also routes.
+    `(data, scale)` pairs of FP8 or INT8, plain BF16 or FP16, or from `pack`. An id of -1 or E is skipped. With
+    `counts` in place of the routing, `x` is [E, M, H] and nothing is added. With `logits` and `top_k` there, it
+    also routes.
 
     `w1` may also be `(gate, up)`, each [E, I, H]. For a joined FP8 `w1` whose scales' shape does not tell, `halves`
     says whether those were quantised "apart" or "together". docs/moe.md describes the rest, and

@@ -1,4 +1,4 @@
-"""Quantising to FP8, and the layouts of scales."""
+"""Quantising to FP8 or INT8, and the layouts of scales."""
 
 from __future__ import annotations
 
@@ -62,9 +62,9 @@ def quantize(
     """Quantises `x` [(G,) R, C] to `(data, scale)`, with one FP32 scale for each block of rows by columns.
 
     Use (1, 128) for activations, (128, 128) for weights and (128, 1) for scales per channel. `dtype` is
-    torch.float8_e4m3fn unless given. `out` is a (data, scale) pair to fill, in any strides. `x` may itself be
-    such a pair, in the same blocks, to requantise it. `least_maximum` stands for a block's largest magnitude where
-    that is less.
+    torch.float8_e4m3fn unless given; GEMMs take torch.int8 in blocks of (1, C). `out` is a (data, scale) pair to fill,
+    in any strides. `x` may itself be such a pair of FP8, in the same blocks, to requantise it. `least_maximum` stands
+    for a block's largest magnitude where that is less.
     """
     down, across = block if isinstance(block, (tuple, list)) and len(block) == 2 else (0, 0)
     if not (isinstance(down, int) and isinstance(across, int) and down > 0 and across > 0):

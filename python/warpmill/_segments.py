@@ -63,7 +63,7 @@ def segment_gemm(
         _refuse_accumulating(accumulate)
         data, settings["zero_padding"] = data_of(x, "x"), True
         shape = *data.shape[:-1], *data_of(weights, "weights").shape[-1:]
-        out = data.new_empty(shape, dtype=result_type(data, out_dtype))
+        out = data.new_empty(shape, dtype=result_type(data, out_dtype, data is not x))
     d = out if out_dtype is None else given_output(out, out_dtype)
     library().gemm(
         options_of(settings), layout=layout, a=x, b=weights, d=d,
@@ -106,7 +106,8 @@ def k_grouped_gemm(
         if weight_indices is not None:
             raise ValueError("weight_indices is given: so must out be, to say how many matrices there are")
         data, groups = data_of(a, "a"), max(0, require_tensor(index, "index").numel() - int(layout == K_OFFSETS))
-        out = data.new_empty((groups, *data.shape[:1], *data_of(b, "b").shape[-1:]), dtype=result_type(data, out_dtype))
+        shape = groups, *data.shape[:1], *data_of(b, "b").shape[-1:]
+        out = data.new_empty(shape, dtype=result_type(data, out_dtype, data is not a))
     library().gemm(
         options_of(settings), layout=layout, a=a, b=b, d=given_output(out, out_dtype), c=out if accumulate else None,
         index=index, weight_index=weight_indices, status=status, alpha=alpha, flags=TF32 if tf32 else 0,

@@ -115,13 +115,13 @@ def given_output(out: Tensor, out_dtype: torch.dtype | None) -> Tensor:
     return out
 
 
-def result_type(a: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
-    """That of `a`, but BF16 for FP8 and INT32 for INT8."""
+def result_type(a: Tensor, out_dtype: torch.dtype | None, has_scales: bool = True) -> torch.dtype:
+    """That of `a`, but BF16 for 8 bits, or INT32 for INT8 with no scales."""
     if out_dtype is not None or a.element_size() > 1:
         return out_dtype or a.dtype
     import torch
 
-    return torch.bfloat16 if a.is_floating_point() else torch.int32
+    return torch.bfloat16 if has_scales or a.is_floating_point() else torch.int32
 
 
 def layout_of(layouts: Sequence[int], **indices: Tensor | None) -> tuple[int, Tensor]:

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Operand: TypeAlias = "tuple[Tensor, Tensor]"
-"""An FP8 matrix: its data and its scales."""
+"""An FP8 or INT8 matrix: its data and its scales."""
 
 Options: TypeAlias = "tuple[int, int | None, str | None, object]"
 """wm_options' flags, SM budget and plan; and None, or an inquiry to answer in place of running the call."""

@@ -108,7 +108,7 @@ def _quantizes_as_usual(w1: Any, w2: _moe.Weights, options: dict[str, Any]) -> b
     if not isinstance(w2, (tuple, list)) or options.get("activation_scales") or options.get("weights_on_input"):
         return False
     data, scale = tree_leaves(w1)[:2]
-    return bool(scale.is_floating_point() and scale.shape[-1] == -(-data.shape[-1] // 128))
+    return bool(data.is_floating_point() and scale.is_floating_point() and scale.shape[-1] == -(-data.shape[-1] // 128))
 
 
 def _check_form(x: Tensor, ids: Tensor, weights: Tensor, out: Tensor | None, options: dict[str, Any]) -> None:

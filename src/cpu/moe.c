@@ -15,7 +15,7 @@ static float value_at(const wm_row_copy *c, const wm_gate_params *gating, wm_pla
 
 static void copy_block(const wm_row_copy *c, const wm_gate_params *gating, wm_place from, i32 to_row, float weight) {
     const i32 count = wm_min(c->scale_depth, c->cols - from.col), block = from.col / c->scale_depth;
-    if (wm_is_fp8(c->from.type)) {
+    if (wm_type_bytes(c->from.type) == 1) {
         for (i32 col = from.col; col < from.col + count; col++)
             ((u8 *)c->to.data)[wm_offset(&c->to, 0, to_row, col)] =
                 ((u8 *)c->from.data)[wm_offset(&c->from, 0, from.row, col)];

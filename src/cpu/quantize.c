@@ -5,18 +5,18 @@
 #include "cpu/threads.h"
 
 static void quantize_block(const wm_quantize_params *p, wm_region block) {
+    if (block.row >= wm_rows_to_quantize(p, block.group))
+        return;
     const float given = wm_given_scale(p, block);
-    float peak = p->least_peak;
+    float peak = fabsf(p->least_peak);
     for (int row = block.row; row < block.row + block.rows; row++)
-        for (int col = block.col; col < block.col + block.cols; col++) {
-            const float size = fabsf(given * wm_get(&p->x, block.group, row, col));
-            peak = size > peak ? size : peak;
-        }
+        for (int col = block.col; col < block.col + block.cols; col++)
+            peak = wm_raise_peak(peak, given * wm_get(&p->x, block.group, row, col), p->data.type);
     const float scale = wm_scale_for(p->static_scale, peak, p->data.type, p->power_of_two), factor = 1.0F / scale;
     wm_set(&p->scale, block.group, block.row / p->block_rows, block.col / p->block_cols, scale);
     for (int row = block.row; row < block.row + block.rows; row++)
         for (int col = block.col; col < block.col + block.cols; col++)
-            wm_set(&p->data, block.group, row, col, given * wm_get(&p->x, block.group, row, col) * factor);
+            wm_set_quantized(&p->data, block.group, row, col, given * wm_get(&p->x, block.group, row, col) * factor);
 }
 
 static void quantize_share(void *context, int worker, int workers) {

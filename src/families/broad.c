@@ -21,8 +21,12 @@ static void choose_loaders(const wm_problem *p, wm_pipeline_spec *spec) {
 }
 
 static const char *declines(const wm_problem *problem, const wm_device *device) {
-    if (problem->a.type == TYPE_FP32 || wm_sums_in_fp64(problem->a.type))
-        return "tensor cores take FP8, BF16, FP16 and TF32";
+    if (problem->a.type == TYPE_FP32 || problem->a.type == TYPE_FP64)
+        return "wgmma takes INT8, FP8, BF16, FP16 and TF32";
+    if (problem->a.type == TYPE_INT8 && (problem->k > DEEPEST_INT8 || wm_pass_of(problem)))
+        return "in INT8 it takes a GEMM with K below 2^17";
+    if (problem->d_type == TYPE_INT32 && problem->activation > ACT_LEAKY_RELU)
+        return "for INT32 it has no activation but ReLU and the leaky one";
     if (device->arch != 90)
         return "the tensor-core kernels need Hopper (sm_90a)";
     if (problem->layout == LAYOUT_K_SHARES &&
@@ -87,7 +91,9 @@ static void candidates(const wm_problem *problem, const wm_device *device, wm_vi
             continue;
         wm_config config = wm_open_config(&wm_broad_family, m, n);
         wm_visit_variants(problem, device, config, true, visit, context);
-        if (!is_dense || !problem->terms.workspace_bytes || !TILES[i].serves_all)
+        /* INT8's parts are added in FP64, more slowly than the cost model knows. */
+        if (!is_dense || !problem->terms.workspace_bytes || !TILES[i].serves_all ||
+            (problem->a.type == TYPE_INT8 && !problem->terms.schedule))
             continue;
         for (config.pair = PAIR_NONE; config.pair <= (m == 64 || m == 128 ? PAIR_DOWN : PAIR_NONE); config.pair++)
             for (config.stream = STREAM_ALL_WORKERS; config.stream <= STREAM_EQUAL_PARTS; config.stream++)
@@ -124,8 +130,9 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
     spec->tiles_have_depth = true;
     choose_loaders(problem, spec);
     const char *fault = check_tile(spec);
-    const bool can_gate = spec->b_type == TYPE_BF16 && spec->tile_n % 64 == 0 && problem->b_order == ORDER_ALONG_K &&
-                          !spec->a_by_threads && (spec->tile_m <= 128 || spec->tile_n <= 128);
+    const bool can_gate = (spec->b_type == TYPE_BF16 || spec->scaling == SCALING_ROWS) && spec->tile_n % 64 == 0 &&
+                          problem->b_order == ORDER_ALONG_K && !spec->a_by_threads &&
+                          (spec->tile_m <= 128 || spec->tile_n <= 128);
     const bool can_differentiate = spec->b_type == TYPE_BF16 && spec->tile_n % 64 == 0 && spec->tile_m <= 128 &&
                                    spec->tile_m >= SLAB_ROWS && !spec->a_by_threads && !spec->b_by_threads &&
                                    problem->d_fits_tma;
@@ -148,7 +155,7 @@ static const wm_setting SETTINGS[] = {WM_PIPELINE_SETTINGS, WM_SETTING(wm_config
 const wm_family wm_broad_family = {"broad",
                                    WM_PIPELINE_FAMILY,
                                    .vary_source = vary_source,
-                                   .formats = WM_MMA_FORMATS,
+                                   .formats = WM_MMA_FORMATS | WM_INT8_FORMATS,
                                    .finds_rows = ROWS_BY_INDEX,
                                    .settings = SETTINGS,
                                    .declines = declines,

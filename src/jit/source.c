@@ -8,23 +8,26 @@ void wm_label_kernel(const wm_spec *spec, char *label, size_t capacity) {
              spec->values[1]);
 }
 
-static const char *ptx_type(i32 type) { return type == TYPE_FP16 ? "f16" : wm_type_name(type); }
+static const char *ptx_type(i32 type) {
+    return type == TYPE_FP16 ? "f16" : type == TYPE_INT8 ? "s8" : wm_type_name(type);
+}
 
 /* kernels/ptx/wgmma.h says what these are. */
 static void write_wgmma(const wm_source *s, wm_text *text) {
     enum { INPUTS = 9 };
     const int sums = s->wgmma.width / 2, bytes = wm_type_bytes(s->wgmma.b_type);
+    const bool is_integer = s->wgmma.b_type == TYPE_INT8;
     wm_append(text, "#define WGMMA_A_TRANSPOSED %d\n#define WGMMA_B_TRANSPOSED %d\n#define WGMMA_SUMS(d)",
               s->wgmma.a_transposed, s->wgmma.b_transposed);
     for (int i = 0; i < sums; i++)
-        wm_append(text, "%s \"+f\"((d)[%d])", i ? "," : "", i);
+        wm_append(text, is_integer ? "%s \"+r\"(((u32 *)(d))[%d])" : "%s \"+f\"((d)[%d])", i ? "," : "", i);
     for (int i = 0; i < INPUTS; i++)
         wm_append(text, "\n#define WGMMA_INPUT_%d \"%%%d\"", i, sums + i);
-    wm_append(text, "\n#define WGMMA(a, b, add) \"wgmma.mma_async.sync.aligned.m64n%dk%d.f32.%s.%s {", s->wgmma.width,
-              32 / bytes, ptx_type(s->wgmma.a_type), ptx_type(s->wgmma.b_type));
+    wm_append(text, "\n#define WGMMA(a, b, add) \"wgmma.mma_async.sync.aligned.m64n%dk%d.%s.%s.%s {", s->wgmma.width,
+              32 / bytes, is_integer ? "s32" : "f32", ptx_type(s->wgmma.a_type), ptx_type(s->wgmma.b_type));
     for (int i = 0; i < sums; i++)
         wm_append(text, "%s%%%d", i ? ", " : "", i);
-    wm_append(text, "}, \" a \", \" b \", \" add \", 1, 1");
+    wm_append(text, "}, \" a \", \" b \", \" add \"%s", is_integer ? "" : ", 1, 1");
     if (bytes == 2)
         wm_append(text, ", %d, %d", s->wgmma.a_transposed, s->wgmma.b_transposed);
     wm_append(text, ";\"\n");

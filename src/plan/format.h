@@ -37,7 +37,9 @@ enum { WHOLE = 0x7FFFFFFF };
     ROW(UINT4_1X32, TYPE_UINT4, 4, 1, 32)                                                                              \
     ROW(UINT4_1X64, TYPE_UINT4, 4, 1, 64)                                                                              \
     ROW(UINT4_1X128, TYPE_UINT4, 4, 1, 128)                                                                            \
-    ROW(MXFP4_FOR_FP8, TYPE_E2M1_FOR_FP8, 4, 1, 32)
+    ROW(MXFP4_FOR_FP8, TYPE_E2M1_FOR_FP8, 4, 1, 32)                                                                    \
+    ROW(INT8_CHANNEL, TYPE_INT8, 8, 1, WHOLE)                                                                          \
+    ROW(INT8_TENSOR, TYPE_INT8, 8, WHOLE, WHOLE)
 
 enum {
 #define WM_NUMBER_FORMAT(name, ...) FORMAT_##name,
@@ -64,15 +66,18 @@ extern const wm_format wm_formats[FORMAT_COUNT];
 #define WM_PACKED_FORMATS                                                                                              \
     (WM_MXFP4_FORMATS | WM_FORMAT(NVFP4) | WM_FORMAT(INT4_1X32) | WM_FORMAT(INT4_1X64) | WM_FORMAT(INT4_1X128) |       \
      WM_FORMAT(UINT4_1X32) | WM_FORMAT(UINT4_1X64) | WM_FORMAT(UINT4_1X128))
-#define WM_ROUTED_FORMATS (WM_16_BIT_FORMATS | WM_FP8_128_FORMATS | WM_CHANNEL_FORMATS | WM_FINE_FORMATS)
+#define WM_INT8_FORMATS (WM_FORMAT(INT8) | WM_FORMAT(INT8_CHANNEL))
+#define WM_ROUTED_FORMATS                                                                                              \
+    (WM_16_BIT_FORMATS | WM_FP8_128_FORMATS | WM_CHANNEL_FORMATS | WM_FINE_FORMATS | WM_FORMAT(INT8_CHANNEL))
 #define WM_MMA_FORMATS                                                                                                 \
     (WM_16_BIT_FORMATS | WM_FP8_128_FORMATS | WM_FORMAT(TF32) | WM_FORMAT(E4M3) | WM_FORMAT(E5M2) |                    \
      WM_FORMAT(E4M3_TENSOR) | WM_FORMAT(E5M2_TENSOR))
 
 static inline bool wm_is_among(wm_format format, u64 set) { return set >> format.number & 1; }
-/* Whether products are scaled block by block. Packed weights are scaled before they are multiplied. */
+/* Whether products are scaled block by block. Packed weights are scaled before they are multiplied, and INT8 once all
+ * of K is added. */
 static inline bool wm_has_blocks(wm_format format) {
-    return format.block_rows && format.block_rows != WHOLE && !wm_is_packed(format.type);
+    return format.block_rows && format.block_rows != WHOLE && !wm_is_packed(format.type) && format.type != TYPE_INT8;
 }
 static inline wm_packing wm_packing_of(wm_format f) { return (wm_packing){f.type, f.scale_type, f.block_depth}; }
 /* Weights with one scale for each row are multiplied unscaled, and their scales go to the columns of the result. */
@@ -101,7 +106,7 @@ wm_format wm_plain_format(i32 type);
 /* The deepest whose blocks divide `group`, which is a multiple of 32 or WHOLE. Its scales have no type yet. */
 wm_format wm_int4_format(bool has_zeros, i64 group);
 
-/* Those of FP8 whose blocks have so many rows and such a depth. Zero stands for any. */
+/* Those of 8 bits whose blocks have so many rows and such a depth. Zero stands for any. */
 u64 wm_block_formats(i32 rows, i32 depth);
 
 /* Such as "bf16". */

@@ -70,7 +70,10 @@ typedef struct {
 
 static inline i32 wm_pass_of(const wm_problem *p) { return p->conv ? p->conv->shape.pass : 0; }
 static inline i32 wm_scaling_of(const wm_problem *p) {
-    return wm_has_blocks(p->b) ? SCALING_BLOCKS : p->b.block_rows == WHOLE ? SCALING_TENSORS : SCALING_NONE;
+    return wm_has_blocks(p->b)                  ? SCALING_BLOCKS
+           : p->b.number == FORMAT_INT8_CHANNEL ? SCALING_ROWS
+           : p->b.block_rows == WHOLE           ? SCALING_TENSORS
+                                                : SCALING_NONE;
 }
 
 /* Whether m is every group's rows, so that no index decides them. */

@@ -38,7 +38,7 @@ wm_tensor wm_contiguous(wm_tensor t, int32_t type, int rank, const int64_t *shap
 }
 
 wm_tensor wm_describe_scales(wm_tensor data, wm_format f) {
-    if (!wm_is_fp8(data.type))
+    if (!wm_is_fp8(data.type) && data.type != WM_INT8)
         return (wm_tensor){0};
     data.shape[data.rank - 2] = (data.shape[data.rank - 2] + f.block_rows - 1) / f.block_rows;
     data.shape[data.rank - 1] = (data.shape[data.rank - 1] + f.block_depth - 1) / f.block_depth;
@@ -95,6 +95,10 @@ wm_operands wm_describe_operands(const wm_shape *shape, int64_t m, int32_t devic
                             ? wm_describe_scales(x.at[B], shape->b_format)
                             : matrix(place, WM_FP32, b_groups, divide_up(shape->n, shape->b_scale_rows), blocks,
                                      shape->b_scale_rows == 1);
+    } else if (wm_has_int8_scales(shape)) {
+        const wm_format f = shape->b_format;
+        x.at[A_SCALE] = wm_describe_scales(x.at[A], wm_scales_of_a(shape));
+        x.at[B_SCALE] = wm_describe_scales(x.at[B], (wm_format){.block_rows = WHOLE, f.block_rows, f.scale_type});
     } else if (shape->kind == GEMM && wm_is_fp8(shape->a_type)) {
         x.at[A_SCALE] = x.at[B_SCALE] = vector(place, WM_FP32, 1);
     }

@@ -20,7 +20,7 @@ static int64_t packing_of(const wm_shape *s, int64_t n, int64_t k) {
 
 static wm_tensor describe_weights(const wm_shape *s, wm_tensor place, int64_t n, int64_t k) {
     if (!wm_is_packed(s->b_type))
-        return wm_contiguous(place, s->b_type, 3, (int64_t[]){s->groups, n, k});
+        return wm_contiguous(place, s->b_type, 2 + (s->kind == MOE), (int64_t[]){s->groups, n, k} + (s->kind != MOE));
     const int64_t shape[] = {s->groups, wm_packed_bytes(packed_format(s, k), (i32)n, (i32)k)};
     return wm_contiguous(place, WM_UINT8, 1 + (s->kind == MOE), shape + (s->kind != MOE));
 }
@@ -28,6 +28,8 @@ static wm_tensor describe_weights(const wm_shape *s, wm_tensor place, int64_t n,
 static void describe_linear(const wm_shape *s, int64_t m, wm_tensor place, wm_tensor *at) {
     at[A] = wm_contiguous(place, s->a_type, 2, (int64_t[]){m, s->k});
     at[B] = describe_weights(s, place, s->n, s->k);
+    at[A_SCALE] = wm_describe_scales(at[A], wm_scales_of_a(s));
+    at[B_SCALE] = wm_describe_scales(at[B], wm_scales_of_b(s));
     at[D] = wm_contiguous(place, s->d_type, 2, (int64_t[]){m, s->n});
     if (s->has_bias)
         at[BIAS] = wm_contiguous(place, s->bias_type, 1, &s->n);
@@ -37,7 +39,8 @@ static wm_status lower_linear(const wm_shape *s, const wm_operands *x, const wm_
                               wm_call *call) {
     const wm_tensor *t = x->at;
     const wm_linear_args args = {sizeof args,        .a = t[A],
-                                 .b = t[B],          .bias = t[BIAS],
+                                 t[A_SCALE],         t[B],
+                                 t[B_SCALE],         .bias = t[BIAS],
                                  .d = t[D],          .workspace = x->workspace,
                                  x->workspace_bytes, packing_of(s, s->n, s->k),
                                  s->precision};

@@ -148,15 +148,26 @@ static wm_status visit_sizes(sweep *w) {
     return WM_OK;
 }
 
+static wm_status add_quantizer(const sweep *w, wm_quantize_params p) {
+    wm_plan plan;
+    WM_TRY(wm_quantize_family.lay_out(&p, &w->target->device, &plan));
+    return add_spec(w->search, plan.spec);
+}
+
 static wm_status add_quantizers(const sweep *w, i32 to) {
     static const i32 BLOCKS[][2] = {{1, SCALE_BLOCK}, {SCALE_BLOCK, SCALE_BLOCK}, {SCALE_BLOCK, 1}, {1, 1}};
     for (i32 from = TYPE_BF16; from <= TYPE_FP32 && wm_is_fp8(to); from++)
         for (size_t i = 0; i < WM_COUNT(BLOCKS); i++) {
             const wm_quantize_params p = {.x.type = from, .data.type = to, .block_rows = BLOCKS[i][0], BLOCKS[i][1]};
-            wm_plan plan;
-            WM_TRY(wm_quantize_family.lay_out(&p, &w->target->device, &plan));
-            WM_TRY(add_spec(w->search, plan.spec));
+            WM_TRY(add_quantizer(w, p));
         }
+    return WM_OK;
+}
+
+static wm_status add_row_quantizers(const sweep *w) {
+    const i32 k = (i32)w->shape.k;
+    for (i32 from = TYPE_BF16; from <= TYPE_FP32; from++)
+        WM_TRY(add_quantizer(w, (wm_quantize_params){.x.type = from, .data.type = TYPE_INT8, .cols = k, 1, k}));
     return WM_OK;
 }
 
@@ -172,7 +183,7 @@ static wm_status add_helpers(sweep w) {
         WM_TRY(add_spec(w.search,
                         (wm_spec){.family = shape->kind == GROUPED_GEMM ? &wm_upload_family : &wm_pad_offsets_family}));
     if (shape->kind != FP8_GEMM)
-        return WM_OK;
+        return shape->a_type == WM_INT8 && wm_has_int8_scales(shape) ? add_row_quantizers(&w) : WM_OK;
     WM_TRY(add_quantizers(&w, shape->a_type));
     WM_TRY(add_quantizers(&w, shape->b_type));
     return add_spec(w.search, (wm_spec){.family = &wm_convert_scales_family});

@@ -121,7 +121,7 @@ wm_status wm_read_shape_flag(wm_words *words, wm_shape *shape) {
 
 static wm_status read_operation(wm_shape *shape) {
     static const wm_layer_kind *const LAYERS[] = {
-        [MOE] = &wm_moe_kind, [MQA_LOGITS] = &wm_logits_kind, [PACKED_LINEAR] = &wm_linear_kind};
+        [MOE] = &wm_moe_kind, [MQA_LOGITS] = &wm_logits_kind, [LINEAR_LAYER] = &wm_linear_kind};
     static const struct {
         const char *name;
         wm_operation kind;
@@ -141,7 +141,7 @@ static wm_status read_operation(wm_shape *shape) {
         {"conv2d-fprop", CONV2D, WM_FPROP},
         {"conv2d-dgrad", CONV2D, WM_DGRAD},
         {"conv2d-wgrad", CONV2D, WM_WGRAD},
-        {"linear", PACKED_LINEAR, WM_DENSE},
+        {"linear", LINEAR_LAYER, WM_DENSE},
         {"moe", MOE, WM_OFFSETS},
         {"moe-masked", MOE, WM_MASKED},
         {"mqa-logits", MQA_LOGITS, WM_DENSE},
@@ -163,7 +163,7 @@ static wm_status read_operation(wm_shape *shape) {
 static wm_status check_flags_apply(const wm_shape *shape) {
     const bool is_plain = shape->kind == GEMM || shape->kind == GROUPED_GEMM, is_conv = shape->kind == CONV2D;
     const bool is_logits = shape->kind == MQA_LOGITS, is_moe = shape->kind == MOE;
-    const bool is_linear = shape->kind == PACKED_LINEAR, is_routed = is_moe && shape->layout != WM_MASKED;
+    const bool is_linear = shape->kind == LINEAR_LAYER, is_routed = is_moe && shape->layout != WM_MASKED;
     const struct {
         const char *name;
         bool is_given, applies;
@@ -187,7 +187,7 @@ static wm_status check_flags_apply(const wm_shape *shape) {
         {"--alpha", shape->has_alpha, is_plain || is_conv},
         {"--schedule", shape->schedule, shape->kind == GEMM},
         {"--b-scale-rows", shape->b_scale_rows != SCALE_BLOCK, shape->kind == FP8_GEMM || is_moe},
-        {"--b-format", shape->b_format_text, shape->kind == FP8_GEMM || is_moe || is_linear},
+        {"--b-format", shape->b_format_text, shape->kind == FP8_GEMM || shape->kind == GEMM || is_moe || is_linear},
         {"--index-type", shape->index_type, shape->layout != WM_DENSE && shape->kind != GROUPED_GEMM},
         {"--bias", shape->has_bias, shape->kind == GEMM || shape->kind == FP8_GEMM || is_conv || is_moe || is_linear},
         {"--accumulate", shape->accumulates, shape->kind != PRENORM_GEMM && !shape->layer},
@@ -214,14 +214,17 @@ static wm_status read_b_format(wm_shape *shape) {
             return WM_OK;
     }
     return WM_INVALID("--b-format is \"%s\": it must be a format with scales, such as e4m3/tensor, e4m3/channel/fp32, "
-                      "e4m3/64x64/bf16, e4m3/1x32/uint8, mxfp4, mxfp4-fp8, nvfp4, int4/1x32/bf16 or uint4/1x128/fp16",
+                      "e4m3/64x64/bf16, e4m3/1x32/uint8, int8/channel/fp32, mxfp4, mxfp4-fp8, nvfp4, int4/1x32/bf16 or "
+                      "uint4/1x128/fp16",
                       given);
 }
 
-static wm_status check_packed_weights(const wm_shape *s) {
+static wm_status check_weights(const wm_shape *s) {
+    if (s->b_format_text && s->kind == (wm_has_int8_scales(s) ? FP8_GEMM : GEMM))
+        return WM_INVALID("--b-format does not apply to %s %s it is INT8", s->name, s->kind == GEMM ? "unless" : "if");
     if (!wm_is_packed(s->b_type))
-        return s->kind == PACKED_LINEAR
-                   ? WM_INVALID("linear needs a --b-format of 4 bits: gemm and fp8-gemm take the other weights")
+        return s->kind == LINEAR_LAYER && !wm_has_int8_scales(s)
+                   ? WM_INVALID("linear needs a --b-format of 4 bits or INT8: gemm and fp8-gemm take the other weights")
                    : WM_OK;
     if (!s->layer)
         return WM_INVALID("--b-format is %s: only linear, moe and moe-masked take 4-bit weights", s->b_format_text);
@@ -243,17 +246,21 @@ static wm_status check_layer(const wm_shape *s) {
         return WM_INVALID("--all-experts is %d: it may not be less than --groups", (int)s->all_experts);
     if (s->kind == MOE && !s->activation)
         return WM_INVALID("--activation is none: that of %s must be silu, gelu, gelu-tanh or relu2", s->name);
-    return check_packed_weights(s);
+    return check_weights(s);
 }
 
 static void choose_defaults(wm_shape *shape) {
     const bool has_fp8_b = shape->kind == FP8_GEMM || shape->layer;
     if (!shape->a_type)
-        shape->a_type = shape->kind == FP8_GEMM || shape->kind == MQA_LOGITS ? WM_E4M3 : WM_BF16;
+        shape->a_type = shape->kind == FP8_GEMM || shape->kind == MQA_LOGITS ? WM_E4M3
+                        : shape->kind == GEMM && wm_has_int8_scales(shape)   ? WM_INT8
+                                                                             : WM_BF16;
     if (!shape->b_type)
         shape->b_type = has_fp8_b ? WM_E4M3 : shape->kind == PRENORM_GEMM ? TYPE_TF32 : shape->a_type;
-    if (!shape->d_type && shape->layer)
-        shape->d_type = shape->kind == MQA_LOGITS ? WM_FP32 : wm_is_fp8(shape->a_type) ? WM_BF16 : shape->a_type;
+    if (!shape->d_type && (shape->layer || wm_has_int8_scales(shape)))
+        shape->d_type = shape->kind == MQA_LOGITS           ? WM_FP32
+                        : wm_type_bytes(shape->a_type) == 1 ? WM_BF16
+                                                            : shape->a_type;
     if (!shape->d_type)
         shape->d_type = shape->b_type == WM_INT8     ? WM_INT32
                         : shape->b_type == TYPE_TF32 ? WM_FP32

@@ -5,7 +5,7 @@
 
 enum { MAX_SIZES_OF_M = 256 };
 
-typedef enum { FP8_GEMM, GEMM, GROUPED_GEMM, PRENORM_GEMM, CONV2D, MOE, MQA_LOGITS, PACKED_LINEAR } wm_operation;
+typedef enum { FP8_GEMM, GEMM, GROUPED_GEMM, PRENORM_GEMM, CONV2D, MOE, MQA_LOGITS, LINEAR_LAYER } wm_operation;
 
 /* What a convolution has beside its batch, which is M, and its filters, which are K. Pairs are down and across. */
 typedef struct {
@@ -28,7 +28,7 @@ typedef struct wm_layer_kind wm_layer_kind;
 typedef struct {
     const char *name; /* of the operation */
     wm_operation kind;
-    const wm_layer_kind *layer; /* NULL if it is one GEMM, on weights that are not packed */
+    const wm_layer_kind *layer; /* NULL if it is one GEMM, and nothing else */
     int32_t layout;             /* of its rows or its K; the problems of GROUPED_GEMM are segments of rows */
     const char *m_text;         /* as it was given, or NULL */
     int64_t ms[MAX_SIZES_OF_M];
@@ -58,14 +58,17 @@ wm_status wm_read_shape_flag(wm_words *words, wm_shape *shape);
 /* Checks the flags together and fills in the defaults. --m may be missing. `operation` may be NULL, and is refused. */
 wm_status wm_close_shape(const char *operation, wm_shape *shape);
 
-/* The block that shares a scale of FP8 weights, and the scales' type. */
+static inline bool wm_has_int8_scales(const wm_shape *shape) { return shape->b_format.type == TYPE_INT8; }
+
+/* The block that shares a scale of 8-bit weights, and the scales' type. */
 static inline wm_format wm_scales_of_b(const wm_shape *shape) {
     return shape->b_format_text ? shape->b_format
                                 : (wm_format){.block_rows = (i32)shape->b_scale_rows, SCALE_BLOCK, TYPE_FP32};
 }
 
 static inline wm_format wm_scales_of_a(const wm_shape *shape) {
-    return (wm_format){.block_rows = 1, wm_scale_depth(wm_scales_of_b(shape)), TYPE_FP32};
+    const i32 depth = wm_has_int8_scales(shape) ? WHOLE : wm_scale_depth(wm_scales_of_b(shape));
+    return (wm_format){.block_rows = 1, depth, TYPE_FP32};
 }
 
 /* Those that a token chooses from, on every GPU. */

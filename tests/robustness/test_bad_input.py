@@ -141,7 +141,7 @@ def test_a_tensor_with_no_memory(first_row):
         (lambda x: warpmill.quantize(x[0]), r"x has shape \[256\]: it must have 2 or 3"),
         (lambda x: warpmill.quantize(x.int()), "x has type INT32: it must be BF16, FP16 or FP32"),
         (lambda x: warpmill.quantize(x, (0, 128)), r"block is \(0, 128\)"),
-        (lambda x: warpmill.quantize(x, dtype=BF16), "data has type BF16: it must be E4M3 or E5M2"),
+        (lambda x: warpmill.quantize(x, dtype=BF16), "data has type BF16: it must be E4M3, E5M2 or INT8"),
         (lambda x: warpmill.quantize(x, out=(x.to(E4M3), x[:, :3].clone())), r"scale has shape \[4, 3\]: .* \[4, 2\]"),
         (lambda x: warpmill.quantize(x, out=(x.to(E4M3), x[:, :2])), "scale at .* overlaps x"),
         (lambda x: warpmill.pack_ue8m0(x), "from holds 3 in matrix 0, row 0, column 0"),

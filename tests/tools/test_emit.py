@@ -30,6 +30,7 @@ KINDS = {
     "grouped": f"grouped-gemm --groups {GROUPS}",
     "segments": f"segment-gemm --groups {GROUPS} --index-type int64",
     "gradients": f"k-grouped-gemm --groups {GROUPS}",
+    "int8": "gemm --b-format int8/channel/fp32 --plan broad:64x64",
     "prenorm": "hc-prenorm --groups 2",
     "fp8_dense": "fp8-gemm --accumulate --plan tall:128x128",
     "fp8_ids": f"fp8-contiguous --groups {GROUPS}",
@@ -133,6 +134,12 @@ def calls_of(kind, device, m=M, n=N, k=K):
         values = {"ids": [2] * (m - 9) + [-1] * 9, "offsets": [0, 7, 7, m - 1], "counts": [m, 0, 9]}[layout]
         out = x(*a[0].shape[:-1], n).zero_()
         yield (a, b, index(*values)), {}, warpmill.fp8_gemm(a, b, out=out, **{layout: index(*values)})
+    elif kind == "int8":
+        a, b = (
+            (x(m, k, dtype=torch.int8), 2 ** x(m, 1, dtype=FP32)),
+            (x(n, k, dtype=torch.int8).T, 2 ** x(1, n, dtype=FP32)),
+        )
+        yield (a, b), {}, warpmill.gemm(a, b)
     elif kind == "prenorm":
         a, b = x(m, k), x(n, k, dtype=FP32)
         yield (a, b), {}, warpmill.prenorm_gemm(a, b, num_splits=2)

@@ -1,4 +1,4 @@
-"""What is listed for a model with 4-bit weights, and that its bundle has the kernels of the real calls."""
+"""What is listed for a model with 4-bit or INT8 weights, and that its bundle has the kernels of the real calls."""
 
 import json
 import os
@@ -23,6 +23,16 @@ def compressed(ignore=("lm_head",), targets=("Linear",), **weights):
     weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True} | weights
     groups = {"group_0": {"targets": targets, "weights": weights}}
     return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ignore}
+
+
+def w8a8(**inputs):
+    scheme = compressed(num_bits=8, strategy="channel")
+    scheme["config_groups"]["group_0"]["input_activations"] = {
+        "num_bits": 8,
+        "type": "int",
+        "strategy": "token",
+    } | inputs
+    return scheme
 
 
 def listing(config, folder, status=0, *tp_and_ep):
@@ -53,6 +63,7 @@ def test_a_precision_reaches_the_layers_in_mxfp4(tmp_path):
         (compressed(strategy="channel", scale_dtype="torch.float32"), "int4/1x128/bf16 int4/1x128/fp32", BLOCKS, ""),
         (compressed(type="float"), "mxfp4", BLOCKS, ""),
         (compressed(type="float", strategy="tensor_group", group_size=16), "nvfp4", BLOCKS, ""),
+        (w8a8(), "int8/channel/fp32", BLOCKS, ""),
         (NVFP4, "nvfp4", BLOCKS, ""),
         (NVFP4 | {"ignore": ["*.self_attn*", "lm_head"]}, "nvfp4", "dense shared experts", "attention dense shared"),
         (
@@ -97,11 +108,12 @@ def test_act_order_is_refused(scheme, words, tmp_path):
     ("keys", "words"),
     [
         ({"hidden_act": "gelu_pytorch_tanh"}, "--groups 8 --top-k 2 --activation gelu-tanh\n"),
-        ({"hidden_act": "situ"}, 'it leaves out the 4-bit experts, as moe lacks the activation "situ"'),
+        ({"hidden_act": "situ"}, 'it leaves out the quantised experts, as moe lacks the activation "situ"'),
         ({"model_type": "nemotron_h", "mlp_hidden_act": "relu2"}, "--top-k 2 --activation relu2 --gate none\n"),
         ({"attention_bias": True}, "linear --b-format nvfp4 --n 1536 --k 512 --bias\n"),
         ({"model_type": "deepseek_v4", "quantization_config": FP8}, "moe --b-format mxfp4 --n 384"),
         ({"expert_dtype": "fp4", "quantization_config": FP8 | {"moe_quant_algo": "NVFP4"}}, "moe --b-format nvfp4"),
+        ({"quantization_config": w8a8(symmetric=False)}, "so they are listed in 16 bits"),
         ({"quantization_config": GPTQ | {"dynamic": {"x": {"bits": 8}}}}, 'no kernel reads the weights of "x"'),
     ],
 )

@@ -229,6 +229,14 @@ def test_a_gemm_that_scales_its_columns_and_gates(activation):
     assert not faults(kernel.log)
 
 
+def test_int8_with_scales_in_the_widest_tiles(tmp_path):
+    shape = "moe --m 512 --n 256 --k 512 --groups 2 --b-format int8/channel/fp32 --arch sm_90a"
+    cli(f"compile {shape} --plan broad:128x256;broad:128x256", WARPMILL_CACHE_DIR=tmp_path)
+    reports = [faults(path.read_bytes().decode("latin-1")) for path in tmp_path.glob("*.wmkernel")]
+    assert len(reports) >= 4
+    assert not any(reports)
+
+
 def packed_call(name, kind, m, is_layer):
     random = torch.Generator().manual_seed(0)
     x, w = torch.empty(m, 2048, dtype=kind), four_bit.drawn(random, name, 2, 256, 2048).pack()

@@ -52,7 +52,7 @@ static const char *fit_memory(const wm_problem *problem, const wm_device *device
     const i32 room_bytes = wm_room_bytes(device, c->room);
     const i32 piece_chunks = frame.wgmma_n / frame.chunk_cols;
     const i32 fewest_stages = wm_quantizes(problem) ? FEEDER_WARPS : c->stages == CHOOSE ? 3 : 2;
-    if (spec->is_swapped || c->split > 1 || problem->d_type == TYPE_FP32 || !problem->d_fits_tma ||
+    if (spec->is_swapped || c->split > 1 || !wm_is_16_bit(problem->d_type) || !problem->d_fits_tma ||
         (problem->layout == LAYOUT_TABLE && spec->a_by_threads))
         c->staging = 0;
     if (c->staging > piece_chunks && c->staging != 2 * piece_chunks)
@@ -167,8 +167,9 @@ wm_pipeline_spec *wm_start_pipeline(const wm_problem *problem, wm_plan *plan) {
     wm_pipeline_spec *spec = wm_start_spec(problem, plan);
     spec->index_is_settled = problem->terms.index_is_settled;
     spec->gathers = problem->finds_rows == ROWS_BY_INDEX;
-    spec->channel_type = spec->col_scale_type;
-    spec->col_scale_type = TYPE_NONE;
+    spec->channel_type = spec->scaling == SCALING_BLOCKS ? spec->col_scale_type : TYPE_NONE;
+    if (spec->channel_type || !spec->splits_k)
+        spec->col_scale_type = TYPE_NONE;
     spec->b_scale_rows = problem->b.block_rows > 1 ? wm_min(problem->b.block_rows, SCALE_BLOCK) : SCALE_BLOCK;
     spec->strip_parts = SCALE_BLOCK / wm_scale_depth(problem->b);
     return spec;

@@ -120,6 +120,10 @@ wm_status wm_close_gemm(const wm_call *call, int64_t expected_m, bool rounds_to_
     if ((int64_t)p->m * p->n > LARGEST_OUTPUT || (wm_is_dense(p->layout) && tiles * p->groups > MOST_TILES))
         return WM_FAIL(WM_UNSUPPORTED, "d is %d of %d x %d: M * N may not pass 2^38, nor a batch 2^28 tiles of 64 x 64",
                        p->groups, p->m, p->n);
+    if (!p->k && wm_scaling_of(p) == SCALING_ROWS) { /* No step has written the scales of rows that are empty. */
+        g->a_scale = g->b_scale = (wm_view){0};
+        p->a = p->b = wm_plain_format(g->a.type = g->b.type = TYPE_BF16);
+    }
     settle_format(&g->a, rounds_to_tf32, &p->a);
     settle_format(&g->b, rounds_to_tf32, &p->b);
     pack_exponents(&g->a_scale, p->k, &p->a);

@@ -85,13 +85,7 @@ wm_row_copy wm_add_fp8_rows(wm_call *call, wm_gate_params p, wm_format *format) 
     *format = wm_formats[FORMAT_E4M3_CHANNEL];
     format->scale_type = TYPE_FP32;
     p.rows.to = wm_take_values(call, *format, p.groups, p.capacity, p.rows.cols);
-    p.rows.to_scale = (wm_view){wm_take_scratch(call, (i64)p.groups * p.capacity * 4),
-                                p.groups > 1 ? p.capacity : 0,
-                                1,
-                                0,
-                                TYPE_FP32,
-                                false,
-                                0};
+    p.rows.to_scale = wm_take_row_scales(call, p.groups, p.capacity);
     wm_add_step(call, &wm_shuffle_family, &p, sizeof p)->is_idle = !p.groups || !p.capacity || !p.rows.cols;
     return p.rows;
 }

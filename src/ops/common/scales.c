@@ -13,6 +13,10 @@ unsigned wm_types_of(u64 formats) {
     return types;
 }
 
+unsigned wm_scale_types_for(int32_t type, bool of_a) {
+    return wm_is_fp8(type) ? SCALE_TYPES : type != WM_INT8 ? OPTIONAL : of_a ? WM_TYPE_BIT(WM_FP32) : WIDE_TYPES;
+}
+
 wm_format wm_quantized_for(wm_format b) {
     wm_format a = wm_formats[__builtin_ctzll(wm_block_formats(1, wm_scale_depth(b)))];
     a.scale_type = TYPE_FP32;
@@ -39,7 +43,7 @@ wm_status wm_read_format(const char *scale_name, const wm_tensor *data, const wm
     if (!scale->type)
         return WM_OK;
     EACH_FORMAT (f, formats) {
-        *format = *f;
+        *format = f->number == FORMAT_INT8_TENSOR ? wm_formats[FORMAT_INT8_CHANNEL] : *f;
         format->scale_type = scale->type;
         if (may_scale(f, data, scale) && scale->rank == data->rank &&
             !memcmp(scale->shape, shaped_for(data, is_transposed, *f, scale->type).shape,
@@ -108,6 +112,11 @@ wm_view wm_take_values(wm_call *call, wm_format format, i32 matrices, i32 rows, 
     const i64 pitch = wm_round_up(cols, 16), each = rows * pitch;
     void *data = wm_take_scratch(call, matrices * each * format.bits / 8);
     return (wm_view){data, matrices > 1 ? each : 0, pitch, 1, format.type, true, 0};
+}
+
+wm_view wm_take_row_scales(wm_call *call, i32 matrices, i32 rows) {
+    return (wm_view){
+        wm_take_scratch(call, (i64)matrices * rows * 4), matrices > 1 ? rows : 0, 1, 0, TYPE_FP32, false, 0};
 }
 
 wm_view wm_take_scales(wm_call *call, wm_format format, i32 matrices, i32 rows, i32 cols) {

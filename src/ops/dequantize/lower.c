@@ -8,7 +8,7 @@ wm_status wm_lower_dequantize(const void *args, wm_call *call) {
     wm_dequantize_args x;
     WM_TRY(WM_READ_ARGS(wm_dequantize_args, args, w_packing, &x));
     WM_TRY(wm_check_flags("args", x.flags, 0));
-    const wm_argument tensors[] = {{"w", &x.w, x.w_packing ? WM_TYPE_BIT(WM_UINT8) : FP8_TYPES, false, NULL},
+    const wm_argument tensors[] = {{"w", &x.w, x.w_packing ? WM_TYPE_BIT(WM_UINT8) : BYTE_TYPES, false, NULL},
                                    {"w_scale", &x.w_scale, x.w_packing ? OPTIONAL : SCALE_TYPES, false, NULL},
                                    {"out", &x.out, HALF_TYPES, true, NULL}};
     WM_TRY(wm_read_tensors(tensors, WM_COUNT(tensors), call));

@@ -53,9 +53,22 @@ static bool is_one_value(const wm_tensor *t) {
     return true;
 }
 
+static wm_status read_int8_format(const char *name, const wm_tensor *data, const wm_tensor *scale, bool is_transposed,
+                                  wm_format *format) {
+    *format = wm_formats[FORMAT_INT8_CHANNEL];
+    format->scale_type = scale->type;
+    return is_one_value(scale) ? WM_OK
+                               : wm_read_format(name, data, scale, is_transposed, wm_block_formats(0, WHOLE), format);
+}
+
 static wm_status read_scales(const wm_gemm_args *x, wm_step *step) {
     wm_problem *p = &step->problem;
-    if (x->a_scale.type && is_one_value(&x->a_scale) && is_one_value(&x->b_scale)) {
+    if (x->a_scale.type && x->a.type == WM_INT8) {
+        WM_TRY(read_int8_format("b_scale", &x->b, &x->b_scale, true, &p->b));
+        WM_TRY(read_int8_format("a_scale", &x->a, &x->a_scale, false, &p->a));
+        if (wm_groups_k(x->layout))
+            return WM_FAIL(WM_UNSUPPORTED, "a_scale is given: in groups of K, INT8 has no scales");
+    } else if (x->a_scale.type && is_one_value(&x->a_scale) && is_one_value(&x->b_scale)) {
         p->a = wm_formats[x->a.type == WM_E4M3 ? FORMAT_E4M3_TENSOR : FORMAT_E5M2_TENSOR];
         p->b = wm_formats[x->b.type == WM_E4M3 ? FORMAT_E4M3_TENSOR : FORMAT_E5M2_TENSOR];
     } else {
@@ -118,15 +131,12 @@ wm_status wm_lower_gemm(const void *args, wm_call *call) {
     WM_TRY(wm_check_flags("args", x->flags, WM_TF32));
     if (x->layout < WM_DENSE || x->layout > WM_K_PACKED)
         return WM_INVALID("layout is %d: it must be from WM_DENSE to WM_K_PACKED", x->layout);
-    const unsigned results = wm_result_types_for(x->a.type), scales = WIDE_TYPES;
+    const unsigned results = x->a_scale.type ? WIDE_TYPES : wm_result_types_for(x->a.type), scales = WIDE_TYPES;
+    const unsigned a_scales = wm_scale_types_for(x->a.type, true) & scales;
     const wm_argument tensors[] = {
         {"a", &x->a, OPERAND_TYPES, false, NULL},
         {"b", &x->b, wm_b_types_for(x->a.type), false, NULL},
-        {"a_scale", &x->a_scale,
-         !wm_is_fp8(x->a.type) ? OPTIONAL
-         : x->b_scale.type     ? scales
-                               : scales | OPTIONAL,
-         false, NULL},
+        {"a_scale", &x->a_scale, a_scales && x->b_scale.type ? a_scales : a_scales | OPTIONAL, false, NULL},
         {"b_scale", &x->b_scale, x->a_scale.type ? scales : OPTIONAL, false, NULL},
         {"d", &x->d, results, true, &x->c},
         {"c", &x->c, results | OPTIONAL, false, NULL},

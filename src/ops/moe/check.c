@@ -214,18 +214,18 @@ wm_status wm_check_layer(const wm_argument *gradients, wm_call *call, wm_layer *
         return WM_INVALID("logits is left out: so must top_k, groups, top_groups and the kind of scores be");
     const bool lacks_ids = layer->is_masked || x->logits.type;
     const bool may_lack_weights = (x->flags & (WM_WEIGHTS_ON_INPUT | WM_UNCOMBINED)) == WM_UNCOMBINED;
-    const bool is_fp8 = wm_is_fp8(x->w1.type);
+    const bool is_fp8 = wm_is_fp8(x->w1.type), has_scales = is_fp8 || wm_is_in_int8(layer);
     const bool is_packed = x->w1_packing;
     if (is_packed != (x->w2_packing != 0) || (x->up.type ? is_packed : false) != (x->up_packing != 0))
         return WM_INVALID("some of the weights are packed: all of them must be, or none");
-    const unsigned scales = is_fp8 ? SCALE_TYPES : OPTIONAL;
+    const unsigned scales = wm_scale_types_for(x->w1.type, false);
     const wm_tensor w1 = x->w1, up = x->up, w2 = x->w2;
     const wm_tensor w1_scale = x->w1_scale, up_scale = x->up_scale, w2_scale = x->w2_scale;
     layer->out_name = gradients ? "d_out" : "out";
     const wm_argument own[] = {
-        {"x", &x->x, is_packed ? HALF_TYPES : WIDE_TYPES | (is_fp8 ? FP8_TYPES : 0), false, NULL},
-        {"x_scale", &x->x_scale, wm_is_fp8(x->x.type) ? SCALE_TYPES : OPTIONAL, false, NULL},
-        {"w1", &w1, is_packed ? WM_TYPE_BIT(WM_UINT8) : FP8_TYPES | HALF_TYPES, false, NULL},
+        {"x", &x->x, is_packed ? HALF_TYPES : WIDE_TYPES | (has_scales ? wm_b_types_for(x->w1.type) : 0), false, NULL},
+        {"x_scale", &x->x_scale, wm_scale_types_for(x->x.type, true), false, NULL},
+        {"w1", &w1, is_packed ? WM_TYPE_BIT(WM_UINT8) : BYTE_TYPES | HALF_TYPES, false, NULL},
         {"w1_scale", &w1_scale, scales, false, NULL},
         {"up", &up, wm_b_types_for(x->w1.type) | OPTIONAL, false, NULL},
         {"up_scale", &up_scale, x->up.type ? scales : OPTIONAL, false, NULL},
@@ -260,9 +260,9 @@ wm_status wm_check_layer(const wm_argument *gradients, wm_call *call, wm_layer *
     WM_TRY(check_shapes(layer));
     WM_TRY(check_kept(layer));
     WM_TRY(check_numbers(layer));
-    WM_TRY(
-        wm_read_static_scale("static_x_scale", &x->static_x_scale, is_fp8 && !x->x_scale.type, &layer->static_x_scale));
-    WM_TRY(wm_read_static_scale("static_h_scale", &x->static_h_scale, is_fp8, &layer->static_h_scale));
+    WM_TRY(wm_read_static_scale("static_x_scale", &x->static_x_scale, has_scales && !x->x_scale.type,
+                                &layer->static_x_scale));
+    WM_TRY(wm_read_static_scale("static_h_scale", &x->static_h_scale, has_scales, &layer->static_h_scale));
     WM_TRY(wm_read_workspace(x->workspace, x->workspace_bytes, call));
     return wm_check_memory(tensors, count, call);
 }

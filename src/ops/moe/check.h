@@ -15,8 +15,12 @@ typedef struct {
     wm_route_params route; /* all zero unless there are logits; it has no results yet */
 } wm_layer;
 
-/* The type that tokens have as they meet weights which are not FP8. */
-static inline i32 wm_product_type(const wm_layer *c) { return c->x.w1_packing ? c->x.x.type : c->x.w1.type; }
+static inline bool wm_is_in_int8(const wm_layer *c) { return c->x.w1.type == WM_INT8; }
+
+/* The type that rows have as they meet weights which are not FP8; or for INT8, before a step quantises them. */
+static inline i32 wm_product_type(const wm_layer *c) {
+    return c->x.w1_packing ? c->x.x.type : wm_is_in_int8(c) ? WM_BF16 : c->x.w1.type;
+}
 
 /* That of what the GEMMs hand on. FP16 lacks the range, and BF16 would cost a layer that is all in FP16 its precision.
  */

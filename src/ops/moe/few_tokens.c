@@ -11,7 +11,7 @@ static bool may_combine(const wm_layer *c) { return !(c->x.flags & (WM_WEIGHTS_O
 
 static bool suits_routed_family(const wm_layer *c) {
     const wm_moe_args *x = &c->x;
-    return (wm_is_fp8(x->w1.type) ? wm_is_16_bit(x->x.type) : x->x.type == x->w1.type) &&
+    return (x->w1_scale.type ? wm_is_16_bit(x->x.type) : x->x.type == x->w1.type) &&
            wm_is_among(c->w1_format, WM_ROUTED_FORMATS) && wm_is_among(c->w2_format, WM_ROUTED_FORMATS) &&
            wm_has_whole_strips(&x->w1) && wm_has_whole_strips(&x->w2) && (!x->up.type || wm_has_whole_strips(&x->up));
 }
@@ -49,10 +49,9 @@ bool wm_has_few_tokens(const wm_layer_steps *l) {
     const wm_layer *c = &l->layer;
     const wm_config *named = l->call->named;
     const wm_family *family = named[0].family ? named[0].family : named[1].family;
-    const bool are_few = c->x.w1_packing
-                             ? are_few_for_packed(l)
-                             : l->slots.tokens <= FEW_TOKENS ||
-                                   c->rows <= (i64)FEW_ROWS * c->all_experts / (wm_is_fp8(c->x.w1.type) ? 2 : 1);
+    const bool are_few = c->x.w1_packing ? are_few_for_packed(l)
+                                         : l->slots.tokens <= FEW_TOKENS ||
+                                               c->rows <= (i64)FEW_ROWS * c->all_experts / (c->x.w1_scale.type ? 2 : 1);
     return (family ? family->finds_rows == ROWS_BY_ROUTING : are_few) && can_be_routed(l);
 }
 
@@ -101,7 +100,7 @@ wm_status wm_add_routed_steps(wm_layer_steps *l) {
     const wm_route_params route = fuses_route ? c->route : (wm_route_params){0};
     if (!fuses_route)
         wm_add_route(l);
-    const wm_view h = take_rows(l, wm_is_fp8(x->w2.type) ? TYPE_BF16 : x->x.type, c->inner),
+    const wm_view h = take_rows(l, c->w2_format.bits == 8 ? TYPE_BF16 : x->x.type, c->inner),
                   y = take_rows(l, l->sum_type, c->hidden);
 
     wm_step *first = wm_add_layer_gemm(l, 0, &x->w1, &x->w1_scale, c->w1_format, wm_view_of(&x->bias1));

@@ -1,5 +1,6 @@
 /* Any layer: dispatch, the first GEMM, the gate, the second GEMM and the combine, with what they hand on in scratch. */
 #include "families/table.h"
+#include "ops/common/int8.h"
 #include "ops/common/packed.h"
 #include "ops/moe/combining.h"
 #include "ops/moe/in_fp8.h"
@@ -60,6 +61,9 @@ static i32 copies_of(const lowering *l) {
         !can_be_gathered_for(&x->w1, c->w1_format) || !can_be_gathered_for(&x->up, c->up_format) ||
         !gains_by_gathering(c))
         return COPIES_TO_SLOTS;
+    if (wm_is_in_int8(c))
+        return c->hidden <= DEEPEST_INT8 && (!x->x_scale.type || wm_has_whole_strips(&x->x)) ? COPIES_NOTHING
+                                                                                             : COPIES_TO_SLOTS;
     const bool is_ready = !wm_has_blocks(c->w1_format) && x->x.type == x->w1.type && wm_has_whole_strips(&x->x);
     return is_ready ? COPIES_NOTHING : COPIES_TO_TOKENS;
 }
@@ -71,7 +75,16 @@ static operand add_dispatch(lowering *l, operand input) {
     const i32 copies = copies_of(l), segments = wm_min(c->experts, c->rows);
     wm_dispatch_params *d = &l->dispatch;
     *d = wm_start_dispatch(l->steps, segments, copies);
-    if (copies != COPIES_NOTHING) {
+    if (wm_is_in_int8(c)) { /* Each slot gets its token's scale, even if its row is gathered. */
+        const wm_view tokens = input.copy.to;
+        d->rows = input.copy = (wm_row_copy){
+            tokens,
+            input.copy.to_scale,
+            copies == COPIES_NOTHING ? tokens : wm_take_values(l->call, input.format, 1, c->rows, c->hidden),
+            wm_take_row_scales(l->call, 1, c->rows),
+            .cols = c->hidden,
+            .scale_depth = SCALE_BLOCK};
+    } else if (copies != COPIES_NOTHING) {
         input = copy_to_scratch(l, input.copy.to, copies == COPIES_TO_SLOTS ? c->rows : slots->tokens, c->hidden,
                                 c->w1_format, c->static_x_scale);
         input.copy.from_scale = wm_view_of(&c->x.x_scale);
@@ -93,6 +106,20 @@ static operand add_dispatch(lowering *l, operand input) {
 static wm_view valid_rows(const lowering *l) {
     const wm_view total = wm_moved((wm_view){l->dispatch.offsets, .type = TYPE_INT32}, l->dispatch.segments);
     return l->layer->is_masked ? wm_view_of(&l->layer->x.counts) : total;
+}
+
+static operand in_int8(const lowering *l, wm_view from, i32 cols, bool are_tokens, const float *static_scale) {
+    const wm_layer *c = l->layer;
+    const wm_quantize_params given = {from,
+                                      .groups = l->matrices,
+                                      are_tokens ? l->steps->slots.tokens : c->rows,
+                                      cols,
+                                      .power_of_two = (c->x.flags & WM_POWER_OF_TWO_SCALES) != 0,
+                                      .static_scale = static_scale,
+                                      are_tokens ? (wm_view){0} : valid_rows(l)};
+    wm_format format;
+    const wm_quantize_params rows = wm_add_int8_rows(l->call, given, &format);
+    return (operand){{.to = rows.data, rows.scale}, format};
 }
 
 /* A GEMM's `a` as it is to be multiplied. A row has one scale, so no tile of the first GEMM could quantise its own. */
@@ -149,7 +176,7 @@ static wm_status close_gemm(const lowering *l, const operand *a, wm_view d, wm_s
 
 static bool may_gate(const lowering *l) {
     const wm_layer *c = l->layer;
-    if (c->x.kept.type && (l->rules || !wm_view_of(&c->x.kept).is_vector))
+    if (c->x.kept.type && (l->rules || wm_is_in_int8(c) || !wm_view_of(&c->x.kept).is_vector))
         return false;
     if (l->rules)
         return !c->x.up.type && l->rules->gates(c->pairs, c->inner);
@@ -161,7 +188,8 @@ static bool can_gate(const lowering *l) {
     const wm_layer *c = l->layer;
     if (l->rules)
         return may_gate(l) && l->steps->is_on_gpu && !l->call->named[0].family;
-    const bool has_plan = wm_has_blocks(c->w1_format) ? c->hidden > SCALE_BLOCK : c->w1_format.type == TYPE_BF16;
+    const bool has_plan =
+        wm_has_blocks(c->w1_format) ? c->hidden > SCALE_BLOCK : c->w1_format.type == TYPE_BF16 || wm_is_in_int8(c);
     return may_gate(l) && has_plan && l->dispatch.copies != COPIES_TO_SLOTS && c->inner &&
            c->inner % SCALE_BLOCK == 0 && !c->x.bias1.type && !l->call->named[0].family;
 }
@@ -239,7 +267,8 @@ static wm_status add_gemms(const lowering *l, const operand *input) {
     operand hidden = copy_to_scratch(l, kept.type ? kept : rows_at(l, results, first_cols), c->rows, c->inner,
                                      c->w2_format, c->static_h_scale);
     WM_TRY(add_first_gemm(l, input, &hidden.copy, must_gate));
-    hidden = in_precision(l, hidden, c->inner, false);
+    hidden = wm_is_in_int8(c) ? in_int8(l, hidden.copy.to, c->inner, false, c->static_h_scale)
+                              : in_precision(l, hidden, c->inner, false);
     if (sheets_bytes)
         return wm_add_combining_gemm(l->steps, &l->dispatch, &hidden.copy, hidden.format, results);
     wm_keep_room_for_lists(l->steps);
@@ -262,9 +291,11 @@ wm_status wm_add_dispatched_steps(wm_layer_steps *steps) {
         WM_TRY(choose_precision(&l));
     operand input = {{.to = wm_view_of(&x->x), wm_view_of(&x->x_scale)}, c->x_format};
     wm_add_route(steps);
+    if (wm_is_in_int8(c) && !x->x_scale.type)
+        input = in_int8(&l, input.copy.to, c->hidden, !c->is_masked, c->static_x_scale);
     if (!c->is_masked) {
         input = add_dispatch(&l, input);
-    } else if (!x->x_scale.type && x->x.type != wm_product_type(c)) {
+    } else if (!input.copy.to_scale.type && x->x.type != wm_product_type(c)) {
         input = copy_to_scratch(&l, input.copy.to, c->rows, c->hidden, c->w1_format, c->static_x_scale);
         add_gate(&l, input.copy, true);
     }

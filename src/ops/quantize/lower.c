@@ -19,7 +19,7 @@ wm_status wm_lower_quantize(const void *args, wm_call *call) {
     WM_TRY(wm_check_flags("args", x.flags, WM_POWER_OF_TWO_SCALES));
     const wm_argument tensors[] = {{"x", &x.x, x.x_scale.type ? FP8_TYPES : WIDE_TYPES, false, NULL},
                                    {"x_scale", &x.x_scale, WIDE_TYPES | OPTIONAL, false, NULL},
-                                   {"data", &x.data, FP8_TYPES, true, NULL},
+                                   {"data", &x.data, BYTE_TYPES, true, NULL},
                                    {"scale", &x.scale, WM_TYPE_BIT(WM_FP32), true, NULL}};
     WM_TRY(wm_read_tensors(tensors, WM_COUNT(tensors), call));
     WM_TRY(wm_check_matrices("x", &x.x));

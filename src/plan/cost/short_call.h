@@ -6,7 +6,8 @@
 /* A model's linear layer or prenorm GEMM, so short that its start counts. bench/sweep.py draws from the same range. */
 static inline bool wm_is_short_call(const wm_problem *p, const wm_device *device) {
     const bool is_linear = wm_has_blocks(p->b) ? p->layout == LAYOUT_DENSE && wm_scale_depth(p->b) == SCALE_BLOCK
-                                               : p->layout == LAYOUT_BATCH && p->groups == 1 && p->b.bits == 16;
+                                               : p->layout == LAYOUT_BATCH && p->groups == 1 &&
+                                                     (p->b.bits == 16 || p->b.type == TYPE_INT8);
     return device->arch == 90 && (p->layout == LAYOUT_K_SHARES || (is_linear && p->m <= 2048)) && !p->conv &&
            !p->terms.schedule && p->a_order == ORDER_ALONG_K && p->b_order == ORDER_ALONG_K && p->k > SCALE_BLOCK &&
            wm_bytes_of(p->a, (double)p->m * p->k) + wm_bytes_of(p->b, (double)p->n * p->k) < 2e8 &&

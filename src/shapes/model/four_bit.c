@@ -1,4 +1,4 @@
-/* Which parts of a model have 4-bit weights, and in which formats. */
+/* Which parts of a model have 4-bit or INT8 weights, and in which formats. Only `linear` and `moe` take those. */
 #include <string.h>
 
 #include "base/text.h"
@@ -125,6 +125,22 @@ bool wm_read_four_bit_group(wm_model *m, const char *group) {
             m->four_bit.scale_types |= 1U << own;
     return (!type || wm_json_is(type, "int")) &&
            add_format(m, parts, format_of_int4(m, depth, symmetric && !is_true(symmetric)));
+}
+
+static bool is_symmetric_int8(wm_model *m, const char *values, const char *strategies) {
+    const char *symmetric = wm_json_member(values, "symmetric");
+    return wm_json_is(wm_json_member(values, "type"), "int") && (!symmetric || is_true(symmetric)) &&
+           number_in(m, "num_bits", wm_json_member(values, "num_bits"), 8) == 8 &&
+           wm_json_is(wm_json_member(values, "strategy"), strategies);
+}
+
+/* The engines spread a tensor's scale over its channels. */
+bool wm_read_int8_group(wm_model *m, const char *group) {
+    const char *weights = wm_json_member(group, "weights");
+    return is_symmetric_int8(m, weights, "channel tensor") &&
+           is_symmetric_int8(m, wm_json_member(group, "input_activations"), "token tensor") &&
+           add_format(m, parts_of_targets(wm_json_member(group, "targets")),
+                      WM_FORMAT(INT8_CHANNEL) | (is_symmetric_int8(m, weights, "tensor") ? WM_FORMAT(INT8_TENSOR) : 0));
 }
 
 /* DeepSeek-V4's scheme says FP8, which is true of all but its routed experts. */

@@ -1,4 +1,4 @@
-/* The lines of layers with 4-bit weights. Those state all that `linear` and `moe` compile in. */
+/* The lines of layers with 4-bit or INT8 weights. Those state all that `linear` and `moe` compile in. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -14,7 +14,7 @@ static u64 formats_for(const wm_model *m, wm_part part, int64_t k) {
     u64 set = m->four_bit.formats[part];
     for (i32 i = FORMAT_COUNT; m->four_bit.has_groups && m->tensor_parallel > 1 && k % 32 == 0 && i--;) {
         const wm_format f = wm_formats[i];
-        if (wm_is_among(f, m->four_bit.formats[part]) && k % f.block_depth)
+        if (wm_is_among(f, m->four_bit.formats[part]) && wm_is_packed(f.type) && k % f.block_depth)
             set |= (u64)1 << (i - (f.block_depth == 128 && k % 64 ? 2 : 1));
     }
     return set;
@@ -30,7 +30,10 @@ static void add_lines(wm_model *m, u64 formats, layer l, const char *flags) {
     for (i32 i = 0; i < 3 * FORMAT_COUNT; i++) {
         wm_format f = wm_formats[i / 3];
         f.scale_type = TYPE_BF16 + i % 3;
-        if (!wm_is_among(f, formats) || (wm_is_e2m1(f.type) ? i % 3 != 0 : !(scale_types >> f.scale_type & 1)))
+        const bool is_usual = f.type == TYPE_INT8  ? f.scale_type == TYPE_FP32
+                              : wm_is_e2m1(f.type) ? i % 3 == 0
+                                                   : (scale_types >> f.scale_type & 1) != 0;
+        if (!wm_is_among(f, formats) || !is_usual)
             continue;
         char operation[96];
         const bool is_in_fp8 = m->four_bit.precision && f.number == FORMAT_MXFP4;
@@ -55,7 +58,7 @@ static const char *flag_of_activation(wm_model *m) {
         return " --activation gelu-tanh";
     if (wm_json_is(name, "gelu relu2"))
         return wm_json_is(name, "gelu") ? " --activation gelu" : " --activation relu2";
-    wm_note(m, "it leaves out the 4-bit experts, as moe lacks the activation %.*s", SHOWN(name));
+    wm_note(m, "it leaves out the quantised experts, as moe lacks the activation %.*s", SHOWN(name));
     return NULL;
 }
 

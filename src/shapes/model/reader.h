@@ -45,7 +45,7 @@ enum {
     IN_MXFP8 = 1 << 8,
 };
 
-/* The parts of a model that a scheme of 4 bits may take or spare. */
+/* The parts of a model that a scheme of 4 bits or of INT8 may take or spare. */
 typedef enum { OTHER_PART, ATTENTION_PART, DENSE_PART, SHARED_PART, HEAD_PART, EXPERT_PART, PARTS } wm_part;
 
 enum { MOST_KEYS = 1024, MOST_LAYERS = 1024 };
@@ -101,9 +101,10 @@ void wm_add_linear(wm_model *m, int64_t n, int64_t k, bool has_bias);
 void wm_add_half_linear(wm_model *m, int64_t n, int64_t k, bool has_bias); /* one that is never quantised */
 void wm_add_experts(wm_model *m, int64_t groups, int64_t width, int64_t hidden);
 
-/* four_bit.c. The first two tell whether they found a format of 4 bits that a kernel reads. */
+/* four_bit.c. The first three tell whether they found a format that a kernel reads. */
 bool wm_read_four_bit_method(wm_model *m, const char *scheme);
 bool wm_read_four_bit_group(wm_model *m, const char *group); /* one of config_groups */
+bool wm_read_int8_group(wm_model *m, const char *group);
 void wm_read_expert_type(wm_model *m, const char *scheme);
 void wm_spare_part(wm_model *m, const char *pattern); /* if that names all of one */
 

@@ -83,7 +83,7 @@ void wm_read_quantization(wm_model *m, const char *scheme) {
         bool takes_all = false, has_groups = false;
         for (wm_json_item group = {0}; wm_json_next(groups, &group);) {
             has_groups = true;
-            if (!wm_read_four_bit_group(m, group.value))
+            if (!wm_read_four_bit_group(m, group.value) && !wm_read_int8_group(m, group.value))
                 add_form(m, method, form_of_weights(m, wm_json_member(group.value, "weights")));
             takes_all |= wm_json_mentions(wm_json_member(group.value, "targets"), "\"Linear\"");
         }
