@@ -110,7 +110,9 @@ def test_the_users_choice_stands(engine, tmp_path, arguments, reason, taken):
 
 
 @cpu_only
-@pytest.mark.parametrize("check", ["leaves_unknown_settings", "survives", "refuses_mxfp8_that_nobody_can_run"])
+@pytest.mark.parametrize(
+    "check", ["leaves_unknown_settings", "survives", "refuses_mxfp8_that_nobody_can_run", "leaves_int8"]
+)
 def test_it_fails_closed(engine, tmp_path, check):
     engine(f"settings.{check}", tmp_path)
 

@@ -167,7 +167,7 @@ def test_it_is_still_a_module(device, case, made):
     assert weight.bytes.data_ptr() == address
 
     assert model.generate(torch.full((2, 5), 7, device=device), max_new_tokens=2, min_new_tokens=2).shape == (2, 7)
-    with pytest.raises(NotImplementedError, match="has 4-bit weights"):
+    with pytest.raises(NotImplementedError, match="or 4-bit weights"):
         warpmill.nn.convert(model)
     model.set_experts_implementation("eager")
     with pytest.raises(NotImplementedError, match="'eager' cannot run them"):
@@ -206,7 +206,7 @@ FAULTS = {
     "also has pre_quant_scale": lambda t: t | {Q + "pre_quant_scale": torch.ones(128)},
     "act.scales with no qweight": lambda t: t | {"model.layers.0.mlp.act.scales": torch.ones(128)},
     "it has a bias": lambda t: t | {EXPERT + "bias": torch.ones(128)},
-    "missing, or not in 4 bits": lambda t: {key: value for key, value in t.items() if EXPERT not in key},
+    "missing, or not quantised": lambda t: {key: value for key, value in t.items() if EXPERT not in key},
     "no such weight": lambda t: t | {"other.qweight": t[Q + "qweight"].clone()},
     "no plain linear layer": lambda t: {"model.embed_tokens.qweight": t[Q + "qweight"]},
     "the model's is": lambda t: (

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 from torch.nn.functional import gelu, silu
-from vllm_checkpoints import FORMS, write
+from vllm_checkpoints import FORMS, ONLY_LINEAR, write
 from vllm_host import in_vllm
 from vllm_oracle import (
     LAYER,
@@ -20,8 +20,6 @@ from vllm_oracle import (
     tokens,
     weights_of,
 )
-
-ONLY_LINEAR = ("modelopt-channel", "modelopt-128")  # vLLM has no experts in these.
 
 
 def took(form):
@@ -38,7 +36,11 @@ def check_layer(engine, model, config, values, form):
 
 @pytest.mark.parametrize(
     ("form", "dtype"),
-    [*((form, "bfloat16") for form in FORMS if form != "fp8-256"), ("plain", "float16"), ("fp8-128", "float16")],
+    [
+        *((form, "bfloat16") for form in FORMS if form not in ("fp8-256", "int8-zeros")),
+        ("plain", "float16"),
+        ("fp8-128", "float16"),
+    ],
 )
 @in_vllm
 def test_each_form(engine, tmp_path, form, dtype):
@@ -50,7 +52,7 @@ def test_each_form(engine, tmp_path, form, dtype):
     check_layer(engine, model, config, values, form)
     assert (len(layers), len(products)) == (1, 0 if form == "plain" else 2)
     is_static, given = FORMS[form][2], layers[0][1]
-    assert ("activation_scales" in given) == is_static
+    assert ("activation_scales" in given) == (is_static and form not in ONLY_LINEAR)
     assert all((kwargs["activation_scale"] is not None) == is_static for _, kwargs in products)
     if form not in ("plain", *ONLY_LINEAR):  # Not one weight was rounded again.
         (data, scale), expected = given["w1"], weights_of(values)[0]
@@ -60,7 +62,9 @@ def test_each_form(engine, tmp_path, form, dtype):
         assert torch.equal(data.float() * scale, expected)
 
 
-@pytest.mark.parametrize("form", ["plain", "fp8-128", "fp8-tensor", "modelopt-mx", "fp8-static", "modelopt-static"])
+@pytest.mark.parametrize(
+    "form", ["plain", "fp8-128", "fp8-tensor", "modelopt-mx", "fp8-static", "modelopt-static", "int8"]
+)
 @in_vllm
 def test_weights_are_reloaded_in_place(engine, tmp_path, form):
     from vllm.model_executor.model_loader.reload.inplace import reload_weights
@@ -81,6 +85,14 @@ def test_weights_are_reloaded_in_place(engine, tmp_path, form):
     if form == "fp8-tensor":
         with pytest.raises(RuntimeError, match="already loaded"):
             model.load_weights([(f"{LAYER}.self_attn.q_proj.weight_scale", torch.tensor(1.0))])
+
+
+@in_vllm
+def test_int8_with_zero_points_is_left(engine, tmp_path):
+    write(tmp_path, "int8-zeros")
+    engine.load(tmp_path)
+    assert "took nothing" in engine.LOG[0]
+    assert engine.LOG[0].count("(activations with zero points)") == 2
 
 
 VARIANTS = {

@@ -37,6 +37,7 @@ ARCHITECTURES = {
     },
 }  # fmt: skip
 STATIC_SCALE = 16 / 448
+ONLY_LINEAR = ("modelopt-channel", "modelopt-128", "int8-static")  # vLLM has no experts in these.
 CHANNEL, TENSOR, MX = (1, math.inf), (math.inf, math.inf), (1, 32)
 
 
@@ -50,11 +51,16 @@ def _compressed(weights, inputs, form="float-quantized"):
     return {"quant_method": "compressed-tensors", "format": form, "config_groups": {"group_0": group}}
 
 
+def _int8(weights, inputs):
+    return _compressed({"type": "int"} | weights, {"type": "int"} | inputs, "int-quantized")
+
+
 def _modelopt(algorithm):
     return {"quant_method": "modelopt", "quant_algo": algorithm}
 
 
 _GROUPS = {"strategy": "group", "group_size": 128, "dynamic": True}
+_TOKENS = {"strategy": "token", "dynamic": True}
 _MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 # Each form's configuration, its block, and whether its activations have static scales.
 FORMS = {
@@ -66,13 +72,12 @@ FORMS = {
     "fp8-tensor": (_fp8("dynamic"), TENSOR, False),
     "fp8-static": (_fp8("static"), TENSOR, True),
     "compressed-128": (_compressed({"strategy": "block", "block_structure": [128, 128]}, _GROUPS), (128, 128), False),
-    "compressed-channel": (
-        _compressed({"strategy": "channel"}, {"strategy": "token", "dynamic": True}),
-        CHANNEL,
-        False,
-    ),
+    "compressed-channel": (_compressed({"strategy": "channel"}, _TOKENS), CHANNEL, False),
     "compressed-static": (_compressed({"strategy": "tensor"}, {"strategy": "tensor"}), TENSOR, True),
     "compressed-mx": (_compressed(_MX, _MX | {"dynamic": True}, "mxfp8-quantized"), MX, False),
+    "int8": (_int8({"strategy": "channel"}, _TOKENS), CHANNEL, False),
+    "int8-static": (_int8({"strategy": "tensor"}, {"strategy": "tensor"}), TENSOR, True),
+    "int8-zeros": (_int8({"strategy": "channel"}, _TOKENS | {"symmetric": False}), CHANNEL, False),
     "modelopt-static": (_modelopt("FP8"), TENSOR, True),
     "modelopt-channel": (_modelopt("FP8_PER_CHANNEL_PER_TOKEN"), CHANNEL, False),
     "modelopt-128": (_modelopt("FP8_PB_WO"), (128, 128), False),
@@ -123,10 +128,11 @@ def _shapes(c):
     return shapes
 
 
-def _quantized(shape, block, draw, is_e8m0):
-    """FP8 values, and scales that differ enough for a misplaced one to show."""
+def _quantized(shape, block, draw, is_e8m0, is_int8):
+    """FP8 or INT8 values, and scales that differ enough for a misplaced one to show."""
     rows, columns = (int(min(side, size)) for side, size in zip(block, shape, strict=True))
     data = (torch.randn(shape, generator=draw) * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
+    data = data.float().clamp(-128, 127).to(torch.int8) if is_int8 else data
     scale = 2 ** (2 * torch.rand(-(-shape[0] // rows), -(-shape[1] // columns), generator=draw) - 1.25)
     scale /= 64 * shape[1] ** 0.5
     if is_e8m0:
@@ -140,7 +146,7 @@ def _is_kept(form, name, shape):
         return True
     if form in FOUR_BIT_FORMS:
         return name.endswith("indexer.wk") or (form == "gpt-oss" and "experts" not in name)
-    return form == "plain" or (form in ("modelopt-channel", "modelopt-128") and "experts" in name)
+    return form == "plain" or (form in ONLY_LINEAR and "experts" in name)
 
 
 def _extras(config, name, shape, draw):
@@ -170,7 +176,8 @@ def write(folder, form, architecture="qwen3_moe", seed=0, **changes):
             value = torch.randn(shape, generator=draw) * (1 if "embed" in name else shape[-1] ** -0.5)
             stored[f"{name}.weight"] = (value + (len(shape) == 1)).to(dtype)
             values[f"{name}.weight"] = stored[f"{name}.weight"].float()
-            skipped += [re.sub(r"(?<=experts)\.\d.*", "", name)] if len(shape) == 2 else []
+            listed = name if form == "int8-static" else re.sub(r"(?<=experts)\.\d.*", "", name)
+            skipped += [listed] if len(shape) == 2 else []
         elif form == "gpt-oss":
             tensors, value = four_bit(form, shape, draw, dtype)
             stored |= {f"{name}_{part}": tensor for part, tensor in tensors.items()}
@@ -180,7 +187,9 @@ def write(folder, form, architecture="qwen3_moe", seed=0, **changes):
             stored |= {f"{name}.{part}": tensor for part, tensor in tensors.items()}
         else:
             is_e8m0 = block == MX or form == "deepseek-v4"
-            stored[f"{name}.weight"], scale, values[f"{name}.weight"] = _quantized(shape, block, draw, is_e8m0)
+            stored[f"{name}.weight"], scale, values[f"{name}.weight"] = _quantized(
+                shape, block, draw, is_e8m0, "int8" in form
+            )
             scale = scale.view(torch.float8_e8m0fnu) if form == "deepseek-v4" else scale
             if block == TENSOR or (form.startswith("modelopt") and block != MX):
                 scale = scale[:, None, :, None] if form == "modelopt-128" else scale.squeeze()

@@ -195,7 +195,9 @@ def convert(model: nn.Module, skip: Collection[str] = _SKIP) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}: it must be a torch.nn.Module")
     if any(isinstance(module, PackedWeight) for module in model.modules()):
-        raise NotImplementedError("model has 4-bit weights: no checkpoint could describe them beside converted ones")
+        raise NotImplementedError(
+            "model has INT8 or 4-bit weights: no checkpoint could describe them beside converted ones"
+        )
     skipped = [skip] if isinstance(skip, str) or not hasattr(skip, "__iter__") else list(skip)
     for entry in skipped:
         if not isinstance(entry, str):

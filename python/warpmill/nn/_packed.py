@@ -13,13 +13,13 @@ from warpmill._pack import Packed, Unpacked
 from warpmill.checkpoints import join, narrow, stack
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
 
 
 class Layout(NamedTuple):
     """A reader with its inverse, and the names of one matrix's tensors."""
 
-    read: Callable[..., Unpacked]
+    read: Callable[..., Any]
     write: Callable[..., dict[str, Tensor]]
     marker: str  # No other matrix has this tensor.
     large: tuple[str, ...]  # These are packed. The others are kept as they came.
@@ -68,15 +68,17 @@ class PackedWeight(nn.Module):
         """Also each key's small tensor, or its large one's type. A value may be a slice of a file, not yet read."""
         layout, entries = self.layout, {}
 
-        def matrix(stem: str) -> Unpacked:
+        def matrix(stem: str) -> Any:
             names = (*layout.large, *layout.small, *layout.unread)
             own = {name: tensors[stem + name][...].detach() for name in names if stem + name in tensors}
             for name, tensor in own.items():
                 entries[stem + name] = tensor.dtype if name in layout.large else tensor.to("cpu", copy=True)
             return layout.read(**{name: own[name].to(device) for name in own if name not in layout.unread})
 
-        weights = stack(join(*map(matrix, stems)) for stems in self.stems) if self.stacks else matrix(self.stems[0][0])
-        return weights.pack(), entries
+        return self.assemble([*map(matrix, stems)] for stems in self.stems), entries
+
+    def assemble(self, experts: Iterable[list[Unpacked]]) -> Any:
+        return (stack(join(*matrices) for matrices in experts) if self.stacks else next(iter(experts))[0]).pack()
 
     def take(self, packed: Packed, entries: dict[str, Any]) -> None:
         """In place if it can be, so that CUDA graphs stay valid."""
@@ -90,8 +92,7 @@ class PackedWeight(nn.Module):
         self.description: tuple[Any, ...] = description
         self.entries = entries
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Copies on the CPU, as a second model may not fit on the GPU."""
+    def large_tensors(self) -> dict[str, Tensor]:
         packed, state = self.packed(), {}
         for expert, stems in enumerate(self.stems):
             joined, rows = (packed[expert] if self.stacks else packed).unpack(), packed.shape[-2] // len(stems)
@@ -101,6 +102,11 @@ class PackedWeight(nn.Module):
                 for name, tensor in self.layout.write(narrow(joined, -2, place * rows, rows), **given).items():
                     if isinstance(dtype := self.entries.get(stem + name), torch.dtype):
                         state[stem + name] = tensor.view(dtype).to("cpu", copy=True).contiguous()
+        return state
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Copies on the CPU, as a second model may not fit on the GPU."""
+        state = self.large_tensors()
         return {key: state[key] if key in state else kept.clone() for key, kept in self.entries.items()}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

@@ -40,6 +40,14 @@ def _compressed(block, weights, activations):
     return Form(config | {"ignore": ["lm_head"]}, block, is_static=block == TENSOR)
 
 
+def int8_form(weights="channel", **activations):
+    kind = {"type": "int"}
+    form = _compressed(CHANNEL, kind | {"strategy": weights}, kind | {"strategy": "token"} | activations)
+    return form._replace(
+        config=form.config | {"format": "int-quantized"}, block=CHANNEL if weights == "channel" else TENSOR
+    )
+
+
 def four_bit_form(name, dtype="bfloat16", **changes):
     return Form(FOUR_BIT_FORMS[name][0] | {"ignore": ["lm_head"]} | changes, dtype=dtype, four_bit=name)
 
@@ -62,6 +70,8 @@ FORMS = {
     "compressed-128": _compressed(
         (128, 128), {"strategy": "block", "block_structure": [128, 128]}, {"strategy": "group", "group_size": 128}
     ),
+    "compressed-int8": int8_form(),
+    "w8a8_int8": int8_form()._replace(arguments=(("quantization", "w8a8_int8"),)),
     "modelopt": Form({"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"]}, TENSOR, is_static=True),
     "compressed-int4": four_bit_form("compressed-int4"),
     "compressed-nvfp4": four_bit_form("compressed-nvfp4"),
@@ -95,6 +105,8 @@ def matrix(form, rows, columns):
         return {"weight": data}, data.float()
     high, wide = form.block[0] or rows, form.block[1] or columns
     data, exponents = (data * 64).to(torch.float8_e4m3fn), torch.randint(-11, -8, (rows // high, columns // wide))
+    if form.config.get("format") == "int-quantized":
+        data = data.float().clamp(-128, 127).to(torch.int8)
     scale = exponents.float().exp2()
     values = data.float() * scale.repeat_interleave(high, 0).repeat_interleave(wide, 1)
     if form.config["quant_method"] == "mxfp8":

@@ -8,7 +8,17 @@ import pytest
 import torch
 
 from in_sglang import engine, reference
-from in_sglang.checkpoints import EXPERTS, FORMS, HIDDEN, TOP_K, WIDTH, write
+from in_sglang.checkpoints import (
+    EXPERTS,
+    FORMS,
+    HIDDEN,
+    QWEN,
+    TOP_K,
+    WIDTH,
+    int8_form,
+    save,
+    write,
+)
 from in_sglang.engine import DEVICE
 from in_sglang.models import TOOK_EXPERTS, replayable
 from in_sglang.reference import ALPHA, FORMULAS, assert_near
@@ -109,6 +119,17 @@ def leaves(folder, arguments, reason, taken):
         model, line = engine.load()
     assert reason in line, line
     assert _taken(model) == taken
+
+
+def leaves_int8(folder):
+    """SGLang itself refuses experts in these forms, so the checkpoint spares them."""
+    for reason, form in {"have zero points": int8_form(symmetric=False), "INT8 by tensor": int8_form("tensor")}.items():
+        spared = form._replace(config=form.config | {"ignore": ["lm_head", "re:.*experts.*"]})
+        save(folder / reason, {"lm_head.weight": torch.zeros(128, HIDDEN)}, spared, QWEN)
+        with engine.running(folder / reason):
+            model, line = engine.load()
+        assert reason in line, line
+        assert _taken(model) == ["experts"]
 
 
 def survives(folder):

@@ -36,14 +36,14 @@ def register() -> None:
 
 def _around_loading(load: Callable[..., Any], /, *args: Any, **arguments: Any) -> Any:
     try:
-        from warpmill.engines.sglang import _model, _mxfp8, _packing, _server
+        from warpmill.engines.sglang import _int8, _model, _mxfp8, _packing, _server
 
         server = _server.describe(**arguments)
         loading = _mxfp8.loading(server, arguments["model_config"])
     except Exception as fault:
         _log.warning("Warpmill took nothing: %r", fault)
         return load(*args, **arguments)
-    with loading as needs_us, _packing.holding(server) as held:
+    with loading as needs_us, _int8.loading(server), _packing.holding(server) as held:
         loaded = load(*args, **arguments)
     try:
         offers, line = _model.survey(loaded.model, server)

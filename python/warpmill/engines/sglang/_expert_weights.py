@@ -41,8 +41,10 @@ class PlainWeights:
         self.has_blocks = block_size_of(layer, tensors) is not None
         _require_runner(layer, "triton", "deep_gemm")  # The others rearrange the weights, or do the routing themselves.
         _require_gates(layer, layer.w13_weight.shape[1], layer.w2_weight.shape[2])
-        is_fp8 = layer.w13_weight.dtype == torch.float8_e4m3fn
-        self.scale_name = is_fp8 and ("weight_scale_inv" if hasattr(layer, "w2_weight_scale_inv") else "weight_scale")
+        is_scaled = layer.w13_weight.dtype in (torch.float8_e4m3fn, torch.int8)
+        self.scale_name = is_scaled and (
+            "weight_scale_inv" if hasattr(layer, "w2_weight_scale_inv") else "weight_scale"
+        )
         self.device = layer.w2_weight.device
 
     def __repr__(self) -> str:

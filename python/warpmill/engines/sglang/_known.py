@@ -26,18 +26,21 @@ _FIELDS = {
     "Fp8Config": f"""{_CONFIG} activation_scheme ignored_layers use_mxfp8 scale_fmt weight_block_size is_fp4_experts
         is_dsv4_fp4_experts dequant_fp4_to_fp8""",
     "W8A8Fp8Config": _CONFIG,
+    "W8A8Int8Config": "packed_modules_mapping quant_description is_dynamic ignore",
     "ModelOptFp8Config": _MODELOPT,
     "CompressedTensorsConfig": f"""{_CONFIG} ignore quant_format target_scheme_map kv_cache_scheme sparsity_ignore_list
         config linear_fp8_config""",
     "UnquantizedFusedMoEMethod": f"{_EXPERTS} with_bias use_deep_gemm w13_swiglu_interleaved",
     "Fp8MoEMethod": f"{_EXPERTS} {_BLOCKS} with_bias _owns_moe_runner",
-    "W8A8FP8MoEMethod": _EXPERTS,
+    **dict.fromkeys(("W8A8FP8MoEMethod", "W8A8Int8MoEMethod"), _EXPERTS),
     "ModelOptFp8MoEMethod": f"{_EXPERTS} cutlass_fp8_supported _moe_runner_backend",
     "CompressedTensorsFusedMoEMethod": "quant_config quantization_config",
     "CompressedTensorsW8A8Fp8MoE": f"{_EXPERTS} {_BLOCKS} weight_quant input_quant static_input_scales",
     "Fp8LinearMethod": f"""{_LINEAR} {_BLOCKS} is_checkpoint_fp8_serialized w8a8_block_fp8_linear w8a8_mxfp8_linear
         mxfp8_dense_backend""",
     "W8A8Fp8LinearMethod": f"{_LINEAR} quantization_config logical_widths",
+    "W8A8Int8LinearMethod": "quantization_config logical_widths",
+    "CompressedTensorsW8A8Int8": "strategy is_static_input_scheme input_symmetric",
     "ModelOptFp8LinearMethod": f"{_LINEAR} enable_flashinfer_bmm",
     "CompressedTensorsLinearMethod": "quant_config quantization_config",
     "CompressedTensorsW8A8Fp8": "weight_quant strategy is_static_input_scheme weight_block_size w8a8_block_fp8_linear",

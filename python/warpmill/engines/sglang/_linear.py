@@ -11,7 +11,7 @@ from sglang.srt.layers.quantization import fp8_utils
 import warpmill
 from warpmill.engines._blanks import result_and_input
 from warpmill.engines.sglang import _packing
-from warpmill.engines.sglang._known import block_size_of, require, require_known_layer
+from warpmill.engines.sglang._known import block_size_of, maker_of, require, require_known_layer
 from warpmill.engines.sglang._layouts import is_four_bit, layout_of
 
 if TYPE_CHECKING:
@@ -22,13 +22,21 @@ if TYPE_CHECKING:
     from warpmill.engines.sglang._server import Server
 
 
-class _Fp8Weights:
+class _ScaledWeights:
     def __init__(self, layer: Any, server: Server) -> None:
         require(server.why_no_linear is None, str(server.why_no_linear))
         require(not fp8_utils.use_triton_w8a8_fp8_kernel, "USE_TRITON_W8A8_FP8_KERNEL is set")
+        maker = maker_of(layer)
+        self.is_int8 = type(maker).__name__ in ("W8A8Int8LinearMethod", "CompressedTensorsW8A8Int8")
+        if self.is_int8:
+            require(getattr(maker, "input_symmetric", True), "the activations have zero points")
+            require(getattr(maker, "strategy", "channel") == "channel", "SGLang has requantised INT8 by tensor")
         tensors = "weight", "bias", "weight_scale", "weight_scale_inv", "input_scale"
         self.has_blocks = block_size_of(layer, tensors) is not None
-        require(layer.weight.dtype == torch.float8_e4m3fn, f"the weights are {layer.weight.dtype}")
+        require(
+            layer.weight.dtype == (torch.int8 if self.is_int8 else torch.float8_e4m3fn),
+            f"the weights are {layer.weight.dtype}",
+        )
         self.scale_name = "weight_scale_inv" if hasattr(layer, "weight_scale_inv") else "weight_scale"
 
     def __repr__(self) -> str:
@@ -38,7 +46,8 @@ class _Fp8Weights:
         """Unless they are in blocks, SGLang keeps them as [K, N], with one scale or N of them in any shape."""
         scale = getattr(layer, self.scale_name)
         w = (layer.weight, scale) if self.has_blocks else (layer.weight.T, scale.reshape(-1, 1))
-        return {"w": w, "activation_scale": getattr(layer, "input_scale", None)}
+        # SGLang scales each token of INT8, whatever the checkpoint has.
+        return {"w": w, "activation_scale": None if self.is_int8 else getattr(layer, "input_scale", None)}
 
     to_plan_with = operands
 
@@ -68,7 +77,7 @@ class _PackedWeights:
 
 class Linear:
     def __init__(self, layer: Any, server: Server) -> None:
-        self.weights = _PackedWeights(layer, server) if is_four_bit(layer) else _Fp8Weights(layer, server)
+        self.weights = _PackedWeights(layer, server) if is_four_bit(layer) else _ScaledWeights(layer, server)
         self.dtype = layer.params_dtype
         self.options: dict[str, Any] = {"batch_invariant": server.batch_invariant}
         self.stock_apply = None if is_four_bit(layer) else layer.quant_method.apply

@@ -1,4 +1,4 @@
-"""Steps into `from_pretrained` for a 4-bit checkpoint. Transformers lets nobody register a method that it knows."""
+"""Steps into `from_pretrained` for 4-bit or INT8 weights. Transformers lets nobody register a method it knows."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From a model's `quantization_config` to the layout of its 4-bit weights."""
+"""From a model's `quantization_config` to the layout of its 4-bit or INT8 weights."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 from warpmill import checkpoints
 from warpmill.nn._experts import UnfitError
+from warpmill.nn._int8 import COMPRESSED_INT8
 from warpmill.nn._packed import Layout
 
 _COMPRESSED_FORMATS = ("pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized")
@@ -25,16 +26,33 @@ def _checked_group(described: dict[str, Any]) -> int | None:
     return size
 
 
+def _compressed_int8(described: dict[str, Any], groups: list[dict[str, Any]]) -> Layout:
+    for group in groups:
+        _require("format", group.get("format") or described.get("format"), "int-quantized")
+        _require("output_activations", group.get("output_activations"), None)
+        for name, strategy in ("weights", "channel"), ("input_activations", "token"):
+            values = group.get(name) or {}
+            _require(f"num_bits of {name}", values.get("num_bits"), 8)
+            _require(f"type of {name}", values.get("type"), "int")
+            _require(f"symmetric of {name}", values.get("symmetric", True), True)
+            _require(f"strategy of {name}", values.get("strategy"), strategy, "tensor")
+    return COMPRESSED_INT8
+
+
 def _compressed(described: dict[str, Any]) -> Layout | None:
     groups = [group for group in (described.get("config_groups") or {}).values() if isinstance(group, dict)]
     weights = [group.get("weights") or {} for group in groups]
-    if not any(each.get("num_bits") == 4 for each in weights):
+    has_4_bits = any(each.get("num_bits") == 4 for each in weights)
+    if not has_4_bits and not any((each.get("num_bits"), each.get("type")) == (8, "int") for each in weights):
         return None
-    _require("quantization_status", described.get("quantization_status"), "compressed")
+    # Early INT8 checkpoints say "frozen", and their format that they are compressed.
+    _require("quantization_status", described.get("quantization_status"), "compressed", *["frozen"] * (not has_4_bits))
     for name in "transform_config", "kv_cache_scheme":
         if described.get(name):
             raise UnfitError(f"{name} is set")
     _require("the format of sparsity_config", (described.get("sparsity_config") or {}).get("format"), None, "dense")
+    if not has_4_bits:
+        return _compressed_int8(described, groups)
     for group, each in zip(groups, weights, strict=True):
         _require("num_bits", each.get("num_bits"), 4)
         _require("format", group.get("format") or described.get("format"), *_COMPRESSED_FORMATS)

@@ -56,8 +56,8 @@ def _calls_of(model: Any, report: _policy.Report) -> Iterator[functools.partial[
         weight = module.weight if is_linear else getattr(module, names_of(module)[0])
         found = why_not_weight(module, weight) or ({} if is_linear else keywords_for(module))
         report.note("linear layers" if is_linear else "layers of experts", found if isinstance(found, str) else None)
-        packings = [each.packed() for each in module.children() if isinstance(each, PackedWeight)]
-        packed = [(each.packing, each.shape, each.device) for each in packings]
+        held = [each for each in module.children() if isinstance(each, PackedWeight)]
+        packed = [(getattr(each.packed(), "packing", None), each.shape, each.device) for each in held]
         likeness = repr((found, packed, [(each.shape, each.dtype, each.device) for each in module.parameters()]))
         if likeness in seen or weight.device.type not in _DEVICES_WITH_KERNELS:
             continue
@@ -65,7 +65,7 @@ def _calls_of(model: Any, report: _policy.Report) -> Iterator[functools.partial[
         if not is_linear and not isinstance(found, str):
             yield from _layer_calls(module, dtype, found)
         elif isinstance(module, PackedLinear):
-            yield from _linear_calls({"w": packings[0], "bias": module.bias}, dtype)
+            yield from _linear_calls({"w": held[0].packed(), "bias": module.bias}, dtype)
         elif weight.dtype.itemsize == 1 and not why_not_weight(module, weight):
             for product in products_of(module):
                 yield from _linear_calls(product, dtype)

@@ -1,4 +1,4 @@
-"""Takes the place of transformers' quantiser for a 4-bit checkpoint. Transformers still loads every other tensor."""
+"""Takes the place of transformers' quantiser for 4-bit or INT8 weights. Transformers still loads every other tensor."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from transformers.utils.quantization_config import FineGrainedFP8Config, Quantiz
 
 from warpmill.engines.transformers._sources import Source, refusal, sources_of
 from warpmill.engines.transformers._survey import NAME
+from warpmill.nn._int8 import COMPRESSED_INT8, Int8Weight
 from warpmill.nn._packed import Layout, PackedLinear, PackedWeight, attach
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class Description(QuantizationConfigMixin):
 
 def _require_us(module: Any, inputs: object) -> None:
     if (name := module.config._experts_implementation) != NAME:
-        raise NotImplementedError(f"the experts are packed in 4 bits: {name!r} cannot run them, only {NAME!r}")
+        raise NotImplementedError(f"the experts are in Warpmill's form: {name!r} cannot run them, only {NAME!r}")
 
 
 class Quantizer(HfQuantizer):
@@ -38,7 +39,7 @@ class Quantizer(HfQuantizer):
 
     def __init__(self, described: Any, layout: Layout) -> None:
         super().__init__(described, pre_quantized=True)
-        self.layout = layout
+        self.layout, self.is_int8 = layout, layout is COMPRESSED_INT8
         self.sources: dict[str, Source] = {}
         self.weights: dict[str, PackedWeight] = {}
 
@@ -53,7 +54,7 @@ class Quantizer(HfQuantizer):
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         if dtype not in (torch.bfloat16, torch.float16):
-            raise ValueError(f"dtype is {dtype}: beside 4-bit weights it must be torch.bfloat16 or torch.float16")
+            raise ValueError(f"dtype is {dtype}: beside these weights it must be torch.bfloat16 or torch.float16")
         return dtype
 
     def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
@@ -72,7 +73,7 @@ class Quantizer(HfQuantizer):
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         if param_name in self.sources:
-            return _MOST_BYTES_A_WEIGHT
+            return 1 if self.is_int8 else _MOST_BYTES_A_WEIGHT
         return super().param_element_size(model, param_name, param)
 
     def _pack(self, model: Any, target: str, state: dict[str, Any], device: Any) -> None:
@@ -81,12 +82,14 @@ class Quantizer(HfQuantizer):
         old, tensors = getattr(module, name), {own: state[key] for own, key in source.keys.items()}
         like = torch.empty(0, dtype=old.dtype, device=device)
         try:
-            weight = PackedWeight(self.layout, source.stems, source.stacks, tensors, like)
+            weight = (Int8Weight if self.is_int8 else PackedWeight)(
+                self.layout, source.stems, source.stacks, tensors, like
+            )
         except (TypeError, ValueError, NotImplementedError) as error:
             raise type(error)(f"{target}: {error}") from error
         shape = old.mT.shape if getattr(module, "is_transposed", False) else old.shape
         if weight.shape != shape:
-            raise ValueError(f"{target} has shape {list(weight.shape)} in 4 bits: the model's is {list(shape)}")
+            raise ValueError(f"{target} has shape {list(weight.shape)} in the checkpoint: the model's is {list(shape)}")
         # The rest of loading wants a parameter, and would wipe the buffers of a PackedWeight.
         self.weights[target], blank = weight, nn.Parameter(like, requires_grad=False)
         vars(blank)["_is_hf_initialized"] = True

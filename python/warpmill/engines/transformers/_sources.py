@@ -1,4 +1,4 @@
-"""Finds which tensors of a checkpoint make each 4-bit weight of a model."""
+"""Finds which tensors of a checkpoint make each 4-bit or INT8 weight of a model."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ class Source(NamedTuple):
 
 def refusal(what: str, reason: str) -> NotImplementedError:
     return NotImplementedError(
-        f"Warpmill cannot keep {what} in 4 bits, since {reason}. Load it with another experts_implementation"
+        f"Warpmill cannot keep {what} quantised, since {reason}. Load it with another experts_implementation"
     )
 
 
 def _matrices_in(files: list[str] | None, layout: Layout) -> dict[str, list[str]]:
-    """The names of each 4-bit matrix's tensors, by the stem of their keys."""
+    """The names of each quantised matrix's tensors, by the stem of their keys."""
     if not files or not all(str(file).endswith(".safetensors") for file in files):
         raise refusal("this checkpoint", "it is not in safetensors files")
     separator = "_" if layout.marker == "blocks" else "."
@@ -49,6 +49,8 @@ def _matrices_in(files: list[str] | None, layout: Layout) -> dict[str, list[str]
     for stem, names in named.items():
         if layout.marker not in names and (strays := {*names} & {*layout.large} - {"weight"}):
             raise refusal("this checkpoint", f"it has {stem}{min(strays)} with no {layout.marker}")
+        if layout.marker not in names and types.get(stem + "weight") == "I8":
+            raise refusal("this checkpoint", f"it has {stem}weight in INT8 with no {layout.marker}")
         if layout.marker in names and re.search(r"\.experts\.\d+\.\w+\.$", stem) and stem + "bias" in types:
             raise refusal(stem[:-1], "it has a bias")
     return {stem: names for stem, names in named.items() if layout.marker in names}
@@ -105,5 +107,5 @@ def sources_of(model: Any, files: list[str] | None, layout: Layout, conversions:
         if any(f"{path}.{name}" not in sources for name in others) or (
             source.stacks and not all(map(all, source.stems))
         ):
-            raise refusal(path, "some of its matrices are missing, or not in 4 bits")
+            raise refusal(path, "some of its matrices are missing, or not quantised")
     return sources

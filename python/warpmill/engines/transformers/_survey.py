@@ -54,7 +54,7 @@ def _check_parts(module: Any) -> None:
             raise UnfitError(f"{name} is set")
     if getattr(module, "activation_scheme", "dynamic") != "dynamic":
         raise UnfitError("each expert has its own static activation scales")
-    ends = "", SCALE_SUFFIX, "_bias" * module.has_bias, ".bytes", ".like"
+    ends = "", SCALE_SUFFIX, "_bias" * module.has_bias, ".bytes", ".scales", ".like"
     known = {name + end for name in names_of(module) for end in ends}
     tensors = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
     # A weight that is computed, as by an adapter, is read like any other.

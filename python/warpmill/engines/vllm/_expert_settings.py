@@ -17,6 +17,7 @@ METHODS = {
     "Fp8MoEMethod": ("fp8_backend", "moe_block_shape"),
     "CompressedTensorsW8A8Fp8MoEMethod": ("fp8_backend", "weight_block_size"),
     "CompressedTensorsW8A8Mxfp8MoEMethod": ("fp8_backend", "weight_block_size"),
+    "CompressedTensorsW8A8Int8MoEMethod": ("int8_backend", ""),
     "ModelOptFp8MoEMethod": ("fp8_backend", ""),
     "ModelOptMxFp8FusedMoE": ("mxfp8_backend", "weight_block_size"),
 }

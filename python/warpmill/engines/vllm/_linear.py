@@ -1,4 +1,4 @@
-"""vLLM's FP8 and 4-bit linear layers, on `warpmill.linear`."""
+"""vLLM's FP8, INT8 and 4-bit linear layers, on `warpmill.linear`."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class WarpmillPackedLinearMethod(_Method):
 
 
 class WarpmillLinearMethod(_Method):
-    """Keeps FP8 weights as the checkpoint has them."""
+    """Keeps FP8 or INT8 weights as the checkpoint has them."""
 
     def __init__(self, block: Sequence[int] | None, scale_name: str, is_static: bool) -> None:
         super().__init__()
@@ -112,6 +112,9 @@ def _block_of(layer: Any) -> Any:
         method, kind = layer.scheme, type(layer.scheme).__name__
     if kind in ("Fp8LinearMethod", "CompressedTensorsW8A8Fp8"):
         return method.weight_block_size
+    if kind == "CompressedTensorsW8A8Int8":
+        leave_if(not method.input_symmetric, "activations with zero points")
+        return None
     if kind == "CompressedTensorsW8A8Mxfp8":
         return 1, 32
     if kind == "ModelOptLinearMethod":

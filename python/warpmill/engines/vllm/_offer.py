@@ -55,7 +55,7 @@ def scales_of(weight: Tensor, scale: Tensor, block: Sequence[int] | None, widths
 
     Where each has one scale, vLLM would round them all again to the largest. A scale for each row loses nothing.
     """
-    leave_if(weight.dtype != torch.float8_e4m3fn, f"weights in {weight.dtype}")
+    leave_if(weight.dtype not in (torch.float8_e4m3fn, torch.int8), f"weights in {weight.dtype}")
     leave_if(block and tuple(block) not in BLOCKS, f"blocks of {block}")
     leave_if(block and tuple(block) == (1, 32) and import_utils.has_humming(), "MXFP8, for which humming is faster")
     *experts, n, k = weight.shape

@@ -1,4 +1,4 @@
-"""The 16-bit or FP8 weights of a layer of experts, which stay as they were loaded."""
+"""The 16-bit, FP8 or INT8 weights of a layer of experts, which stay as they were loaded."""
 
 from __future__ import annotations
 
@@ -31,6 +31,10 @@ class PlainExperts:
         leave_if(tuple(layer.w2_weight.shape[1:]) != sizes, "padded weights")
         (self.hidden, self.inner), self.device = sizes, layer.w2_weight.device
         self.backend_field, block_field = METHODS[type(self.method).__name__]
+        leave_if(
+            self.backend_field == "int8_backend" and not self.method.input_quant.symmetric,
+            "activations with zero points",
+        )
         self.block = getattr(self.method, block_field, None)
         ends = [end for end in ("weight_scale", "weight_scale_inv") if hasattr(layer, f"w2_{end}")]
         self.scale_names = [f"{matrix}_{end}" for end in ends for matrix in _MATRICES]
