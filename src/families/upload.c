@@ -44,8 +44,8 @@ static wm_status bind(const wm_step *step, const wm_plan *plan, i32 launch, void
         return WM_OK;
     /* What the driver sets for a small tensor is right for any. */
     const i32 cols = LINE_BYTES / piece->operand_bytes;
-    return wm_driver_map(&(wm_view){lists->table, .type = lists->type}, (wm_map_shape){1, 1, cols, 1, cols, true},
-                         &piece->model);
+    return wm_driver_map(&(wm_view){lists->table, .type = lists->type},
+                         (wm_map_shape){1, 1, cols, 1, cols, .swizzles = true}, &piece->model);
 }
 
 static wm_status run_on_cpu(const void *params, int thread_budget) {
