@@ -184,7 +184,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) warpmill_kernel(const __gr
     const i32 rows = BLOCK_ROWS ? REGION_ROWS : p.block_rows, cols = BLOCK_ROWS ? SCALE_BLOCK : p.block_cols;
     const i64 regions = ROW_WARPS ? 0 : wm_count_regions(&p, rows, cols);
     wait_for_previous_kernel();
-    let_next_kernel_start();
+    /* On an H100, a dense GEMM of many rows took up to a third longer if its blocks started beside these. */
+    if (!ROW_WARPS || p.rows <= 128 || p.is_in_layer)
+        let_next_kernel_start();
     if (ROW_WARPS)
         quantize_whole_rows(&p);
     for (i64 i = blockIdx.x; i < regions; i += gridDim.x) {

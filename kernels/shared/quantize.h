@@ -6,6 +6,7 @@ typedef struct {
     wm_view x, x_scale, data, scale;
     i32 groups, rows, cols, block_rows, block_cols, power_of_two;
     float least_peak;
+    i32 is_in_layer;           /* of experts */
     const float *static_scale; /* optional */
     wm_view counts;            /* optional, if blocks are rows: each group's valid ones. The others may be left out. */
 } wm_quantize_params;

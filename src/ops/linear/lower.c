@@ -78,7 +78,6 @@ static wm_status lower_int8(const wm_linear_args *x, wm_call *call) {
     wm_step *step =
         add_gemm(x, &problem, (wm_view[]){a.data, a.scale, wm_view_of(&x->b), wm_view_of(&x->b_scale)}, call);
     WM_TRY(wm_close_gemm(call, 0, false, step));
-    step->problem.terms.constant_weights |= !x->a_scale.type && k; /* The quantiser outlives whatever wrote them. */
     wm_repack_gemm(call);
     return WM_OK;
 }

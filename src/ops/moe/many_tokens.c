@@ -115,7 +115,8 @@ static operand in_int8(const lowering *l, wm_view from, i32 cols, bool are_token
                                       are_tokens ? l->steps->slots.tokens : c->rows,
                                       cols,
                                       .power_of_two = (c->x.flags & WM_POWER_OF_TWO_SCALES) != 0,
-                                      .static_scale = static_scale,
+                                      .is_in_layer = true,
+                                      static_scale,
                                       are_tokens ? (wm_view){0} : valid_rows(l)};
     wm_format format;
     const wm_quantize_params rows = wm_add_int8_rows(l->call, given, &format);
