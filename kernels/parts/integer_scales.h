@@ -19,7 +19,7 @@ WM_INLINE u32 own_consumer(void) { return CONSUMERS > 1 ? opaque(threadIdx.x) / 
 WM_INLINE u32 shared_cols(const block *b) { return b->memory + ROW_FACTORS_AT + own_consumer() * TILE_N * 4; }
 
 WM_INLINE const char *col_scale_at(const wm_gemm_params *p, wm_tile tile, i32 col) {
-    const bool is_up = col >= TILE_N / 2;
+    [[maybe_unused]] const bool is_up = col >= TILE_N / 2;
     col = IS_GATED ? ((tile.col + is_up * p->schedule.n) >> 1) + col - is_up * TILE_N / 2 : tile.col + col;
     return (const char *)p->b_scale.data +
            wm_offset(&p->b_scale, tile.group, 0, wm_min(col, p->schedule.n - 1)) * wm_type_bytes(SPEC.b_scale_type);
@@ -32,7 +32,7 @@ WM_INLINE void prefetch_scales(const block *b, wm_tile tile) {
 }
 
 WM_INLINE tile_scales fetch_scales(const block *b, wm_tile tile) {
-    const wm_gemm_params *p = &b->p->gemm;
+    [[maybe_unused]] const wm_gemm_params *p = &b->p->gemm;
     tile_scales s = {};
     WM_UNROLL
     for (i32 i = 0; SCALES_SUMS && i < OWN_COLS; i++)

@@ -136,9 +136,10 @@ WM_INLINE void quantize_any_block(const wm_quantize_params *p, wm_region region)
 /* Of the warps that share a row. With two sets of places, one barrier is enough. */
 WM_INLINE float peak_of_row(float own, u32 turn) {
     __shared__ u32 peaks[2][THREADS / 32];
-    const u32 peak = __reduce_max_sync(~0U, wm_bits(own)), warp = threadIdx.x / 32, others = wm_max(1, ROW_WARPS) - 1;
+    const u32 peak = __reduce_max_sync(~0U, wm_bits(own)), others = wm_max(1, ROW_WARPS) - 1;
     if (!others)
         return wm_float(peak);
+    const u32 warp = threadIdx.x / 32;
     if (lane_index() == 0)
         peaks[turn % 2][warp] = peak;
     __syncthreads();

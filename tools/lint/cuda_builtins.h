@@ -24,12 +24,18 @@ struct float2 {
 struct float4 {
     float x, y, z, w;
 };
+struct double2 {
+    double x, y;
+};
 extern const __attribute__((device)) uint4 threadIdx, blockIdx, blockDim, gridDim;
 
 __device__ uint2 make_uint2(unsigned, unsigned);
 __device__ uint4 make_uint4(unsigned, unsigned, unsigned, unsigned);
 __device__ float2 make_float2(float, float);
 __device__ float4 make_float4(float, float, float, float);
+__device__ double2 make_double2(double, double);
+__device__ double __dmul_rn(double, double), __dadd_rn(double, double);
+__device__ int __float2int_rn(float), __double2int_rn(double);
 __device__ float fmaf(float, float, float), fmaxf(float, float), fabsf(float), __uint_as_float(unsigned);
 __device__ unsigned __vmaxu2(unsigned, unsigned), __byte_perm(unsigned, unsigned, unsigned), __float_as_uint(float),
     __ballot_sync(unsigned, int), min(unsigned, unsigned);
