@@ -1,10 +1,9 @@
 /* Ends a stream-K GEMM: adds the parts of each streamed tile in the order of K, and stores the result.
  *
  * As a second kernel it needs no flags to be cleared, and no block ever waits for another. */
-#include "parts/results.h"
+#include "parts/fp64_results.h"
 #include "ptx/control.h"
 #include "ptx/copy.h"
-#include "shared/elements.h"
 #include "shared/schedule.h"
 
 enum { RUN = ADD_PARTS_RUN, PARTS_AT_ONCE = SPEC.parts_at_once };
@@ -35,12 +34,19 @@ WM_INLINE void add_fp32(const wm_gemm_params *p, wm_place at, i64 offset, i32 pi
 }
 
 WM_INLINE void add_fp64(const wm_gemm_params *p, wm_place at, i64 offset, i32 pitch, i32 parts) {
-    WM_ROLLED
-    for (i32 i = 0; i < wm_min(RUN, at.valid); i++) {
-        double sum = 0;
-        for (i32 part = 0; part < parts; part++)
-            sum += ((const double *)p->workspace)[offset + (i64)part * pitch + i];
-        wm_finish(p, at.group, at.row, at.col + i, sum);
+    double v[RUN] = {};
+#pragma unroll 8
+    for (i32 part = 0; part < (at.valid > 0 ? parts : 0); part++) {
+        const double2 *from = (const double2 *)((const double *)p->workspace + offset + (i64)part * pitch);
+        v[0] += from[0].x, v[1] += from[0].y, v[2] += from[1].x, v[3] += from[1].y;
+    }
+    if constexpr (SPEC.d_type == TYPE_FP64) {
+        finish_fp64_run(p, at, v);
+        finish_fp64_run(p, {at.group, at.row, at.col + 2, at.valid - 2, at.scan}, v + 2);
+    } else {
+        WM_ROLLED
+        for (i32 i = 0; i < wm_min(RUN, at.valid); i++, v[0] = v[1], v[1] = v[2], v[2] = v[3])
+            wm_finish(p, at.group, at.row, at.col + i, v[0]);
     }
 }
 

@@ -1,4 +1,4 @@
-/* GEMM and convolution in every tensor-core type and layout, for every GPU from Ampere on.
+/* GEMM and convolution in every type and layout, for every GPU from Ampere on.
  *
  * All warps are alike. They copy strips of K into a ring of stages by cp.async, some way ahead of the strip that they
  * multiply with mma. While one block waits at a barrier or stores a tile, another on the same SM works. */
@@ -13,12 +13,19 @@ enum {
     COPY_THREADS = 32 * SPEC.warps,
     HAS_SCALES = SPEC.scaling == SCALING_BLOCKS,
     QUANTIZES_A = HAS_SCALES && SPEC.a_type == TYPE_BF16,
-    MAY_LIE_IN_VECTORS = !SPEC.pass && !SPEC.a_by_threads && !SPEC.b_by_threads && !QUANTIZES_A,
+    UNROLLS_A = !QUANTIZES_A && (SPEC.product || !SPEC.a_by_threads), /* or else it is copied in loops */
+    UNROLLS_B = SPEC.product || !SPEC.b_by_threads,
+    MAY_LOAD_MEANWHILE = !SPEC.pass && UNROLLS_A && UNROLLS_B,
+    HAS_INNER_LOOP =
+        MAY_LOAD_MEANWHILE && wm_is_dense(SPEC.layout) && !HAS_SCALES, /* Beside a walk of groups it spills. */
+    LAGS = SPEC.product == PRODUCT_FP64_MMA || (HAS_INNER_LOOP && !SPEC.product && !wm_is_fp8(SPEC.b_type)),
+    STEPS = SPEC.product == PRODUCT_FMA ? 8 : 4, /* of a strip */
 };
 
+#include "gemm/portable_results.h"
 #include "parts/gathered_lines.h"
 #include "parts/quantized_lines.h"
-#include "parts/warp_product.h"
+#include "parts/unrolled_lines.h"
 #include "ptx/barrier.h"
 #include "shared/gaps.h"
 
@@ -27,6 +34,7 @@ typedef struct {
     panel a, b;
     wm_window window;
     i32 k, depth;
+    u32 stage; /* where the next strip goes, from the ring's start */
 } feed;
 
 /* Rows and columns past the end repeat the last. */
@@ -59,129 +67,114 @@ WM_INLINE void quantize_strip(const wm_gemm_params *p, wm_tile tile, i32 strip, 
     }
 }
 
-/* Whether the rest of a tile's whole strips can be copied with few checks, and no loop. */
-WM_INLINE bool lies_in_vectors(const feed *f) {
-    return MAY_LIE_IN_VECTORS && (!SPEC.a_transposed || f->a.rows % UNIT_ITEMS == 0) &&
-           (!SPEC.b_transposed || f->b.rows % UNIT_ITEMS == 0);
-}
-
-WM_INLINE void copy_vectors_if(bool condition, u32 to, panel *s, bool of_a) {
-    const bool is_transposed = of_a ? SPEC.a_transposed : SPEC.b_transposed;
-    const i32 thread = (i32)threadIdx.x, rows = of_a ? TILE_M : TILE_N, lines = is_transposed ? STRIP_DEPTH : rows;
-    const i32 rows_left = condition ? s->rows - (is_transposed ? thread % 8 * UNIT_ITEMS : thread / 8) : 0;
-    const i64 pitch = (is_transposed ? s->k_stride : s->row_stride) * ITEM_BYTES;
-    const char *from = s->from + thread / 8 * pitch + thread % 8 * 16;
-    to += unit_offset(thread / 8, thread % 8);
-    WM_UNROLL
-    for (i32 top = 0; top < lines; top += LINES_AT_ONCE, from += LINES_AT_ONCE * pitch) {
-        WM_UNROLL
-        for (i32 square = 0; square < rows; square += is_transposed ? STRIP_DEPTH : rows)
-            vector_load_if((is_transposed ? square : top) < rows_left, to + (square + top) * LINE_BYTES,
-                           from + square * ITEM_BYTES);
-    }
-    s->from += !condition ? 0 : is_transposed ? pitch * STRIP_DEPTH : LINE_BYTES;
-}
-
 /* For any strip of any operands. */
 WM_INLINE void load_operands(const wm_gemm_params *p, wm_tile tile, feed *f, u32 stage) {
     if constexpr (SPEC.pass != PASS_NONE) {
         gather_strip(stage, p, &f->window, true, tile.row, TILE_M, f->k);
         gather_strip(stage + FRAME.b_at, p, &f->window, false, tile.col, TILE_N, f->k);
     } else {
-        copy_strip(stage + FRAME.b_at, &f->b, f->depth, SPEC.b_transposed, (i32)threadIdx.x);
+        if constexpr (UNROLLS_B)
+            copy_strip_if(true, stage + FRAME.b_at, &f->b, false, f->depth, false);
+        else
+            copy_strip(stage + FRAME.b_at, &f->b, f->depth, SPEC.b_transposed, (i32)threadIdx.x);
         if constexpr (QUANTIZES_A)
             quantize_strip(p, tile, (i32)((u32)f->k / STRIP_DEPTH), stage);
+        else if constexpr (UNROLLS_A)
+            copy_strip_if(true, stage, &f->a, true, f->depth, false);
         else
             copy_strip(stage, &f->a, f->depth, SPEC.a_transposed, (i32)threadIdx.x);
     }
 }
 
+/* What a lane keeps from one strip to the next. */
+typedef struct {
+    fragments mma;
+    u32 a_start, b_start; /* in a stage, of this lane's loads */
+} held_operands;
+
+WM_INLINE u32 start_of_lane(bool of_a) {
+    return kept(SPEC.product == PRODUCT_FMA ? item_after(0, of_a, row_of_lane(of_a, 0), 0) : start_of_fragments(of_a));
+}
+
+WM_INLINE void multiply_step(u32 stage, i32 step, held_operands *held, warp_sums *sums) {
+    const uint2 starts = make_uint2(stage + held->a_start, stage + held->b_start);
+    if constexpr (SPEC.product == PRODUCT_FMA)
+        multiply_eighth(starts, step, sums);
+    else
+        multiply_quarter(starts, step, &held->mma, sums);
+}
+
 /* The copies are issued while the tensor cores are busy, if `loads` is set. */
-WM_INLINE void multiply_and_load(u32 stage, i32 strip, warp_sums *sums, bool loads, u32 next, feed *f) {
+WM_INLINE void multiply_and_load(u32 stage, i32 strip, held_operands *held, warp_sums *sums, bool loads, u32 next,
+                                 feed *f) {
     warp_sums product = {};
     WM_UNROLL
-    for (i32 quarter = 0; quarter < 4; quarter++) {
-        multiply_quarter(stage, quarter, PROMOTES ? &product : sums);
-        if (MAY_LIE_IN_VECTORS && quarter < 2)
-            copy_vectors_if(loads, quarter ? next : next + FRAME.b_at, quarter ? &f->a : &f->b, quarter);
+    for (i32 step = 0; step < STEPS; step++) {
+        multiply_step(stage, step, held, PROMOTES ? &product : sums);
+        if (MAY_LOAD_MEANWHILE && step == LAGS)
+            copy_strip_if(loads, next + FRAME.b_at, &f->b, false, STRIP_DEPTH, true);
+        if (MAY_LOAD_MEANWHILE && step == LAGS + 1)
+            copy_strip_if(loads, next, &f->a, true, STRIP_DEPTH, true);
     }
     if (PROMOTES)
         promote(stage, strip, &product, sums);
 }
 
-/* The first turns only load, and the last only multiply. Each commits a group, so that the wait can count them. */
+WM_INLINE u32 stage_after(u32 stage) {
+    return stage == (STAGES - 1) * FRAME.stage_bytes ? 0 : stage + FRAME.stage_bytes;
+}
+
+/* Each turn commits a group, so that the wait can count them. After the barrier the next strip has landed, and the last
+ * has been read. It is a named one, as warps with no part in the tile come to it from another place. */
+WM_INLINE void end_turn(feed *f, bool waits) {
+    word_loads_commit();
+    f->k += STRIP_DEPTH;
+    f->depth -= STRIP_DEPTH;
+    f->stage = stage_after(f->stage);
+    if (waits) {
+        WAIT_FOR_WORD_LOADS(STAGES - 2);
+        named_barrier_sync(1, COPY_THREADS);
+    }
+}
+
+/* The first turns only load, and the last only multiply. Those that load whole strips meanwhile have a loop of their
+ * own, so that next to nothing lies between the barrier and the products. */
 WM_INLINE void multiply_tile(const wm_gemm_params *p, wm_tile tile, u32 memory, warp_sums *sums) {
     feed f = {panel_of(&p->a, tile, tile.row, tile.rows),
               panel_of(&p->b, tile, tile.col, wm_min(TILE_N, p->schedule.n - tile.col)),
               PASS ? wm_window_of(&p->conv, PASS, tile.group) : wm_window{}, tile.first_k, tile.depth};
-    const bool takes_part = top_of_warp() < tile.rows && left_of_warp() < f.b.rows;
-    u32 stage = 0;
+    const bool takes_part = __any_sync(~0U, top_of_warp() < tile.rows && left_of_warp() < f.b.rows),
+               is_whole = MAY_LOAD_MEANWHILE && !ends_within_vector(&f.a, true) && !ends_within_vector(&f.b, false);
+    held_operands held = {.a_start = start_of_lane(true), .b_start = FRAME.b_at + start_of_lane(false)};
     WM_ROLLED
     while (f.depth + (STAGES - 1) * STRIP_DEPTH > 0) {
         const i32 k = f.k - (STAGES - 1) * STRIP_DEPTH; /* of the strip to multiply */
-        WAIT_FOR_WORD_LOADS(STAGES - 2);
-        __syncthreads(); /* That strip has landed, and the stage before it has been read. */
-        const u32 next = memory + stage;
         const bool multiplies = takes_part && k >= tile.first_k,
-                   loads_meanwhile = multiplies && lies_in_vectors(&f) && f.depth >= STRIP_DEPTH;
-        stage = stage == (STAGES - 1) * FRAME.stage_bytes ? 0 : stage + FRAME.stage_bytes;
+                   loads_meanwhile = multiplies && is_whole && f.depth >= STRIP_DEPTH;
         if (f.depth > 0 && !loads_meanwhile)
-            load_operands(p, tile, &f, next);
+            load_operands(p, tile, &f, memory + f.stage);
         if (HAS_SCALES && f.depth > 0)
-            load_scales(p, tile, (i32)((u32)f.k / STRIP_DEPTH), next + FRAME.scales_at);
-        if (multiplies)
-            multiply_and_load(memory + stage, (i32)((u32)k / STRIP_DEPTH), sums, loads_meanwhile, next, &f);
-        word_loads_commit();
-        f.k += STRIP_DEPTH;
-        f.depth -= STRIP_DEPTH;
-    }
-}
-
-WM_INLINE u32 sum_address(u32 memory, i32 row, i32 col) { return memory + (row * FRAME.sums_pitch + col) * 4; }
-
-WM_INLINE void put_sums(u32 memory, const warp_sums *sums) {
-    const u32 start = sum_address(memory, top_of_warp() + lane_index() / 4, left_of_warp() + lane_index() % 4 * 2);
-    WM_UNROLL
-    for (i32 i = 0; i < ROW_BLOCKS * 2 * COL_BLOCKS; i++) {
-        const float *v = sums->at[i / COL_BLOCKS / 2][i % COL_BLOCKS] + i / COL_BLOCKS % 2 * 2;
-        shared_store_2(sum_address(start, i / COL_BLOCKS * 8, i % COL_BLOCKS * 8),
-                       make_uint2(wm_bits(v[0]), wm_bits(v[1])));
-    }
-}
-
-/* Whole rows at a time, whichever warps made them. The blocks of a cluster take turns, and add in rank order. */
-WM_INLINE void store_tile(const wm_gemm_params *p, wm_tile tile, u32 memory) {
-    enum { ROW_RUNS = TILE_N / 4 };
-    i32 first = (i32)threadIdx.x, blocks = 1;
-    if constexpr (SPEC.splits_k) {
-        first += (i32)rank_in_cluster() * COPY_THREADS;
-        blocks = p->split;
-    }
-#pragma unroll 2
-    for (i32 run = first; run < tile.rows * ROW_RUNS; run += blocks * COPY_THREADS) {
-        const i32 row = (i32)((u32)run / ROW_RUNS), col = (i32)((u32)run % ROW_RUNS * 4);
-        float v[4] = {};
-        if constexpr (SPEC.splits_k) {
-            for (i32 rank = 0; rank < blocks; rank++) {
-                const float4 part = cluster_load_or_zero(true, sum_address(memory, row, col), rank);
-                v[0] += part.x, v[1] += part.y, v[2] += part.z, v[3] += part.w;
-            }
-        } else {
-            const uint4 words = shared_load_4(sum_address(memory, row, col));
-            v[0] = wm_float(words.x), v[1] = wm_float(words.y), v[2] = wm_float(words.z), v[3] = wm_float(words.w);
+            load_scales(p, tile, (i32)((u32)f.k / STRIP_DEPTH), memory + f.stage + FRAME.scales_at);
+        if (!multiplies) {
+            end_turn(&f, k + STRIP_DEPTH >= tile.first_k);
+            continue;
         }
-        if (SPEC.streams && tile.slot)
-            store_part_of_4(p, WM_TILING_OF(SPEC), tile.slot, row, col, v);
-        else
-            finish_run_of_4(p, tile, row, col, v);
+        WM_ROLLED
+        do {
+            multiply_and_load(memory + stage_after(f.stage), (i32)((u32)k / STRIP_DEPTH), &held, sums, loads_meanwhile,
+                              memory + f.stage, &f);
+            end_turn(&f, true);
+        } while (HAS_INNER_LOOP && loads_meanwhile && f.depth >= STRIP_DEPTH);
     }
+    if (LAGS && takes_part)
+        multiply_step(memory, STEPS, &held, sums);
 }
 
 /* Every warp walks the same schedule, so all reach the same barriers. */
 extern "C" __global__ void __launch_bounds__(COPY_THREADS, FRAME.resident)
     warpmill_kernel(const __grid_constant__ wm_gemm_params all) {
     extern __shared__ __align__(128) char shared_memory[];
-    const u32 memory = (u32)__cvta_generic_to_shared(shared_memory);
+    const u32 memory = (u32)uniform((i32)address_of(shared_memory));
     wait_for_previous_kernel();
     let_next_kernel_start();
     i32 worker = (i32)blockIdx.x;
@@ -192,20 +185,26 @@ extern "C" __global__ void __launch_bounds__(COPY_THREADS, FRAME.resident)
         wm_fit_to_phase(&all.conv, PASS, &tile);
         if constexpr (SPEC.splits_k)
             wm_take_depth(&tile, rank_in_cluster(), wm_divisor_of((u32)all.split), STRIP_DEPTH);
-        const wm_gemm_params p = wm_params_of_tile(&all, SPEC.layout, tile);
+        wm_gemm_params p = wm_params_of_tile(&all, SPEC.layout, tile);
         warp_sums sums = {};
         multiply_tile(&p, tile, memory, &sums);
-        __syncthreads(); /* The last stage has been read. */
-        put_sums(memory, &sums);
-        if constexpr (SPEC.splits_k)
-            cluster_share_memory();
-        else
-            __syncthreads();
-        store_tile(&p, tile, memory);
-        /* The sums must outlive the loads from them. With no cluster, the next tile's first barrier sees to that. */
-        if constexpr (SPEC.splits_k) {
-            __syncwarp();
-            cluster_sync();
+        p = wm_params_of_tile(&all, SPEC.layout, tile); /* There were no registers to keep a table's c and d in. */
+        if constexpr (FRAME.stores_from_registers) {
+            store_from_registers(&p, tile, &sums);
+        } else {
+            put_sums(memory, &sums);
+            if constexpr (SPEC.splits_k)
+                cluster_share_memory();
+            else
+                __syncthreads();
+            store_tile(&p, tile, memory);
+            /* The sums must outlive the loads from them. */
+            if constexpr (SPEC.splits_k) {
+                __syncwarp();
+                cluster_sync();
+            } else {
+                __syncthreads();
+            }
         }
     }
     wm_fill_gaps_by_all_warps(&all, WM_TILING_OF(SPEC), &walk);

@@ -44,31 +44,37 @@ WM_INLINE void gather_vectors(u32 to, gathering g, i32 lines, i32 thread) {
     }
 }
 
-/* A warp takes a line at a time, and each lane one word of it. */
+/* A warp takes a line at a time, and each lane one word of it. Narrower items pass through registers. */
 WM_INLINE void gather_items(u32 to, gathering g, i32 lines, i32 thread) {
-    enum { WORD_ITEMS = 4 / ITEM_BYTES, WARPS = COPY_THREADS / 32 };
+    enum { WORD_ITEMS = wm_max(1, 4 / ITEM_BYTES), WARPS = COPY_THREADS / 32 };
     const i32 lane = thread % 32, each = lines / WARPS, in_flight = wm_min(8, each);
     wm_spot items[WORD_ITEMS];
     WM_UNROLL
     for (i32 i = 0; i < WORD_ITEMS; i++)
-        items[i] = spot_of(g, false, lane * WORD_ITEMS + i);
+        items[i] = spot_of(g, false, lane * 4 / ITEM_BYTES + i);
     const wm_spot mine = spot_of(g, true, thread / 32 * each + lane);
+    const char *start = (const char *)view_of(g)->data + lane * 4 % ITEM_BYTES;
     WM_ROLLED
     for (i32 top = 0; top < each; top += in_flight) {
-        u32 loaded[8][2] = {};
+        u32 loaded[8][4] = {}, places[8];
         WM_UNROLL
         for (i32 i = 0; i < in_flight; i++) {
             const wm_spot line = spot_of_lane(mine, top + i, 32);
+            places[i] = to + unit_offset(thread / 32 * each + top + i, lane / 4) + lane % 4 * 4;
             WM_UNROLL
-            for (i32 j = 0; j < WORD_ITEMS; j++)
-                if (wm_is_inside(&g.p->conv.shape, PASS, g.of_a, line, items[j]))
-                    loaded[i][j] = load_item(
-                        (const char *)view_of(g)->data + (line.offset + items[j].offset) * ITEM_BYTES, ITEM_BYTES);
+            for (i32 j = 0; j < WORD_ITEMS; j++) {
+                const bool is_inside = wm_is_inside(&g.p->conv.shape, PASS, g.of_a, line, items[j]);
+                const char *from = start + (line.offset + items[j].offset) * ITEM_BYTES;
+                if (ITEM_BYTES >= 4)
+                    async_load_if(true, places[i], from, 4, is_inside ? 4 : 0);
+                else if (is_inside)
+                    loaded[i][j] = load_item(from, ITEM_BYTES);
+            }
         }
         WM_UNROLL
-        for (i32 i = 0; i < in_flight; i++)
-            shared_store(to + unit_offset(thread / 32 * each + top + i, lane / 4) + lane % 4 * 4,
-                         loaded[i][0] | loaded[i][1] << 16);
+        for (i32 i = 0; ITEM_BYTES < 4 && i < in_flight; i++)
+            shared_store(places[i], loaded[i][0] | loaded[i][1] << 32 / wm_max(2, WORD_ITEMS) | loaded[i][2] << 16 |
+                                        loaded[i][3] << 24);
     }
 }
 

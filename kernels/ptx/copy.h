@@ -108,6 +108,21 @@ WM_INLINE void vector_load_or_zero(u32 to, const void *from, bool reads) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(reads ? 16 : 0) : "memory");
 }
 
+#define ASYNC_LOAD_IF(form, size)                                                                                      \
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async." form " [%0], [%1], " #size ", %3;}" ::"r"(to),    \
+                 "l"(from), "r"((u32)condition), "r"(read)                                                             \
+                 : "memory")
+
+/* Writes 4, 8 or 16 bytes: `read` of them from memory, and then zeros. It counts as a word load too. */
+WM_INLINE void async_load_if(bool condition, u32 to, const void *from, i32 bytes, i32 read) {
+    if (bytes == 4)
+        ASYNC_LOAD_IF("ca.shared.global", 4);
+    else if (bytes == 8)
+        ASYNC_LOAD_IF("ca.shared.global", 8);
+    else
+        ASYNC_LOAD_IF("cg.shared.global.L2::128B", 16);
+}
+
 WM_INLINE void vector_load_if(bool condition, u32 to, const void *from) {
     asm volatile(
         "{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16;}" ::"r"(to),

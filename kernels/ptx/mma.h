@@ -18,6 +18,34 @@ WM_INLINE void mma(i32 type, float *d, uint2 upper, uint2 lower, uint2 b) {
         MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
 }
 
+/* `mma` for INT8. Each float holds the bits of an INT32. */
+WM_INLINE void mma_int8(float *d, uint2 upper, uint2 lower, uint2 b) {
+    u32 v[4] = {wm_bits(d[0]), wm_bits(d[1]), wm_bits(d[2]), wm_bits(d[3])};
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+        "%3};"
+        : "+r"(v[0]), "+r"(v[1]), "+r"(v[2]), "+r"(v[3])
+        : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(b.x), "r"(b.y));
+    d[0] = wm_float(v[0]), d[1] = wm_float(v[1]), d[2] = wm_float(v[2]), d[3] = wm_float(v[3]);
+}
+
+/* `mma` for FP64, whose two words are one value. */
+WM_INLINE void mma_fp64(double *d, double upper, double lower, double b) {
+#if __CUDA_ARCH__ >= 900
+    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+        : "d"(upper), "d"(lower), "d"(b));
+#else
+    WM_UNROLL
+    for (i32 i = 0; i < 4; i += 2)
+        asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+d"(d[i]), "+d"(d[i + 1])
+            : "d"(i ? lower : upper), "d"(b));
+#endif
+}
+
+WM_INLINE double double_of(uint2 words) { return __hiloint2double((i32)words.y, (i32)words.x); }
+WM_INLINE uint2 words_of(double x) { return make_uint2((u32)__double2loint(x), (u32)__double2hiint(x)); }
+
 WM_INLINE uint2 widen_bf16_pair(u32 pair) { return make_uint2(pair << 16, pair & 0xFFFF0000); }
 
 /* `mma` for FP8, on sm_89 and later. */

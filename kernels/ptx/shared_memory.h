@@ -26,6 +26,18 @@ WM_INLINE uint2 shared_load_2(u32 address) {
     return v;
 }
 
+WM_INLINE double shared_load_double(u32 address) {
+    double v;
+    asm volatile("ld.shared.f64 %0, [%1];" : "=d"(v) : "r"(address) : "memory");
+    return v;
+}
+
+WM_INLINE double2 shared_load_doubles(u32 address) {
+    double2 v;
+    asm volatile("ld.shared.v2.f64 {%0, %1}, [%2];" : "=d"(v.x), "=d"(v.y) : "r"(address) : "memory");
+    return v;
+}
+
 WM_INLINE uint4 shared_load_4(u32 address) {
     uint4 v;
     asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"

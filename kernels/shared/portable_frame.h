@@ -3,15 +3,19 @@
 #include "shared/params.h"
 #include "shared/spec.h"
 
-WM_SPEC(wm_portable_spec, WM_TILED_FIELDS, warps, warp_rows, stages);
+/* What multiplies: tensor cores in the operands' own type; those for FP64, which take FP32 exactly; or plain FMA. */
+enum { PRODUCT_MMA, PRODUCT_FP64_MMA, PRODUCT_FMA };
+
+WM_SPEC(wm_portable_spec, WM_TILED_FIELDS, warps, warp_rows, stages, product);
 
 typedef struct {
     i32 warp_rows, warp_cols; /* a warp's share of the tile */
     i32 strip_depth;          /* a stage's share of K */
     /* A stage has the lines of a, those of b, and then a scale for each row and for each column. */
     i32 b_at, scales_at, stage_bytes;
-    i32 sums_pitch;          /* floats in a row of the tile's sums, which take the place of the stages */
-    i32 registers, resident; /* what a thread needs, and the blocks that then fit one SM */
+    i32 sum_bytes, sums_pitch; /* the values in a row of the tile's sums, which take the place of the stages */
+    i32 stores_from_registers; /* 1 if they need no such place: their pairs fill sectors, and the formula is short */
+    i32 registers, resident;   /* what a thread needs, and the blocks that then fit one SM */
     i32 shared_bytes;
 } wm_portable_frame;
 
@@ -23,10 +27,14 @@ WM_CONSTEXPR wm_portable_frame wm_portable_frame_of(wm_portable_spec spec) {
     s.scales_at = s.b_at + wm_round_up(spec.tile_n, spec.b_transposed ? s.strip_depth : 1) * LINE_BYTES;
     s.stage_bytes =
         s.scales_at + (spec.scaling == SCALING_BLOCKS ? wm_round_up((spec.tile_m + spec.tile_n) * 4, LINE_BYTES) : 0);
-    s.sums_pitch = spec.tile_n + 8;
-    /* Sums, a strip's own if they are promoted, and what ptxas was seen to need beside them. */
-    s.registers = s.warp_rows * s.warp_cols / 32 * (wm_is_fp8(spec.b_type) ? 2 : 1) + (spec.tile_m <= 32 ? 104 : 120);
+    s.sum_bytes = spec.b_type == TYPE_FP64 ? 8 : 4;
+    s.sums_pitch = spec.tile_n + (spec.b_type == TYPE_FP64 ? 2 : 8);
+    s.stores_from_registers = spec.product == PRODUCT_FP64_MMA && !spec.splits_k && !spec.pass && !spec.activation;
+    /* Sums; as many again for their low halves, a strip's own or FMA's operands; and what ptxas was seen to need. */
+    s.registers = s.warp_rows * s.warp_cols / 32 * (wm_is_fp8(spec.b_type) || spec.product ? 2 : 1) +
+                  (spec.tile_m <= 32 ? 104 : 120);
     s.resident = s.registers > 255 ? 0 : wm_min(3, 2048 / spec.warps / wm_round_up(s.registers, 8));
-    s.shared_bytes = wm_max(spec.stages * s.stage_bytes, spec.tile_m * s.sums_pitch * 4);
+    s.shared_bytes =
+        wm_max(spec.stages * s.stage_bytes, s.stores_from_registers ? 0 : spec.tile_m * s.sums_pitch * s.sum_bytes);
     return s;
 }

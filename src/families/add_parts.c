@@ -7,7 +7,7 @@ void wm_set_streamers(const wm_problem *problem, i32 tiles, i32 streamers, i64 t
     plan->streamed_tiles = tiles;
     plan->streamers = streamers;
     plan->workspace_bytes = wm_max(0, streamers + tiles - 1) * tile_bytes;
-    if (wm_sums_in_fp64(problem->a.type)) {
+    if (problem->a.type == TYPE_INT8) {
         plan->adder = WM_KERNEL(wm_add_parts_family, adder_spec, .sums_in_fp64 = true, .parts_at_once = 1);
         return;
     }
@@ -15,7 +15,9 @@ void wm_set_streamers(const wm_problem *problem, i32 tiles, i32 streamers, i64 t
     plan->adder = wm_spec_from(&wm_add_parts_family, &results, sizeof results);
     /* With many parts there are few tiles, so all that counts is to need few trips to L2. */
     const i32 parts = streamers / wm_max(1, tiles);
-    ((adder_spec *)plan->adder.values)->parts_at_once = parts <= 4 ? 4 : parts <= 16 ? 16 : 36;
+    adder_spec *spec = (adder_spec *)plan->adder.values;
+    spec->sums_in_fp64 = problem->a.type == TYPE_FP64;
+    spec->parts_at_once = spec->sums_in_fp64 ? 1 : parts <= 4 ? 4 : parts <= 16 ? 16 : 36;
 }
 
 const wm_family wm_add_parts_family = {"add_parts",

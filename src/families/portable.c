@@ -1,13 +1,13 @@
-/* The portable kernel: tensor cores for every type and layout, on every GPU from Ampere on. */
+/* The portable kernel: every type and layout, on every GPU from Ampere on. */
 #include "plan/cost/portable.h"
 #include "families/parts/tiled.h"
 
-WM_CONFIG(portable_config, stages, warps, rows);
+WM_CONFIG(portable_config, stages, warps, rows, fma);
 
 static const char *declines(const wm_problem *problem, const wm_device *device) {
     (void)device;
-    if (problem->a.type == TYPE_FP32 || wm_sums_in_fp64(problem->a.type))
-        return "tensor cores take FP8, BF16, FP16 and TF32";
+    if (problem->a.type == TYPE_INT8 && (problem->k > DEEPEST_INT8 || problem->activation > ACT_LEAKY_RELU))
+        return "in INT8 it takes K below 2^17, and no activation but ReLU or the leaky one";
     if (problem->layout == LAYOUT_K_SHARES)
         return "it does not sum squares";
     if (problem->a.scale_type == TYPE_UINT8 || problem->b.scale_type == TYPE_UINT8)
@@ -18,12 +18,51 @@ static const char *declines(const wm_problem *problem, const wm_device *device) 
     return NULL;
 }
 
+static bool is_plain(const wm_problem *problem) { return problem->b.type == TYPE_FP32 || problem->b.type == TYPE_FP64; }
+
+/* Whether a warp can hold only half as many sums. Gathering bytes takes many registers too. */
+static bool needs_more_warps(const wm_problem *problem) {
+    return wm_is_fp8(problem->b.type) || is_plain(problem) || (problem->b.type == TYPE_INT8 && wm_pass_of(problem));
+}
+
+enum { FOR_PLAIN = 1, FOR_OTHERS = 2, FOR_ALL = 3 };
+
 static const struct {
-    i32 m, n, warps, rows;
+    i32 m, n, warps, rows, use;
 } TILES[] = {
-    {16, 64, 4, 16},  {16, 128, 4, 16}, {32, 64, 4, 32},  {32, 128, 4, 32},  {64, 64, 4, 32},   {64, 128, 4, 64},
-    {128, 16, 4, 32}, {128, 32, 4, 32}, {128, 64, 4, 64}, {128, 128, 4, 64}, {128, 128, 8, 64}, {128, 256, 8, 64},
+    {16, 64, 4, 16, FOR_ALL},      {16, 128, 4, 16, FOR_OTHERS},  {32, 32, 4, 16, FOR_PLAIN},
+    {32, 64, 4, 32, FOR_ALL},      {32, 128, 4, 32, FOR_OTHERS},  {64, 64, 4, 32, FOR_ALL},
+    {64, 128, 4, 64, FOR_OTHERS},  {128, 16, 4, 32, FOR_ALL},     {128, 32, 4, 32, FOR_OTHERS},
+    {128, 64, 4, 64, FOR_OTHERS},  {128, 128, 4, 64, FOR_OTHERS}, {128, 128, 8, 64, FOR_ALL},
+    {128, 256, 8, 64, FOR_OTHERS},
 };
+
+static bool suits(const wm_problem *problem, size_t tile) {
+    const i32 m = TILES[tile].m, n = TILES[tile].n;
+    if (!(TILES[tile].use & (is_plain(problem) ? FOR_PLAIN : FOR_OTHERS)))
+        return false;
+    /* Plain types multiply so slowly that small tiles cost little, and they fill the SMs. */
+    const bool is_small = TILES[tile].use == FOR_PLAIN;
+    const bool is_too_low = m < 64 && problem->group_rows > 4 * m && !is_small,
+               is_too_high = m > 16 && problem->m <= m / 2 && n > 32;
+    const bool is_unsuited = n <= 32 ? problem->n > n && !is_small : n > 64 && problem->n <= n / 2;
+    const bool is_twin = n == 128 && TILES[tile].warps == 8 && !needs_more_warps(problem) && !wm_pass_of(problem);
+    const bool spills = needs_more_warps(problem) && m * n > 64 * 32 * TILES[tile].warps;
+    return !is_too_low && !is_twin && !spills && (problem->layout == LAYOUT_TABLE || (!is_too_high && !is_unsuited));
+}
+
+static void visit_schedules(const wm_problem *problem, const wm_device *device, wm_config config, wm_visitor *visit,
+                            void *context) {
+    visit(context, &config);
+    for (config.stream = STREAM_ALL_WORKERS; problem->terms.workspace_bytes && config.stream <= STREAM_EQUAL_PARTS;
+         config.stream++)
+        visit(context, &config);
+    config.stream = CHOOSE;
+    const i64 tiles = wm_most_tiles(problem, config.tile_m, config.tile_n);
+    for (config.split = 2; device->arch == 90 && config.split <= 8; config.split *= 2)
+        if (wm_is_worth_splitting(problem, config.split, tiles * config.split <= device->sms * 2))
+            visit(context, &config);
+}
 
 static void candidates(const wm_problem *problem, const wm_device *device, wm_visitor *visit, void *context) {
     /* A card's own kernels are faster wherever they can run. */
@@ -31,25 +70,17 @@ static void candidates(const wm_problem *problem, const wm_device *device, wm_vi
         (device->opts_in_to_tmem && !wm_declines(&wm_tmem_family, problem, device)))
         return;
     for (size_t i = 0; i < WM_COUNT(TILES); i++) {
-        const i32 m = TILES[i].m, n = TILES[i].n;
-        const bool is_too_low = m < 64 && problem->group_rows > 4 * m,
-                   is_too_high = m > 16 && problem->m <= m / 2 && n > 32;
-        const bool is_unsuited = n <= 32 ? problem->n > n : n > 64 && problem->n <= n / 2;
-        const bool is_twin = n == 128 && TILES[i].warps == 8 && !wm_is_fp8(problem->b.type) && !wm_pass_of(problem);
-        if (is_too_low || is_twin || (problem->layout != LAYOUT_TABLE && (is_too_high || is_unsuited)))
+        if (!suits(problem, i))
             continue;
-        wm_config config = wm_open_config(&wm_portable_family, m, n);
-        ((portable_config *)&config)->warps = TILES[i].warps;
-        ((portable_config *)&config)->rows = TILES[i].rows;
-        visit(context, &config);
-        for (config.stream = STREAM_ALL_WORKERS; problem->terms.workspace_bytes && config.stream <= STREAM_EQUAL_PARTS;
-             config.stream++)
-            visit(context, &config);
-        config.stream = CHOOSE;
-        const i64 tiles = wm_most_tiles(problem, m, n);
-        for (config.split = 2; device->arch == 90 && config.split <= 8; config.split *= 2)
-            if (wm_is_worth_splitting(problem, config.split, tiles * config.split <= device->sms * 2))
-                visit(context, &config);
+        wm_config config = wm_open_config(&wm_portable_family, TILES[i].m, TILES[i].n);
+        portable_config *c = (portable_config *)&config;
+        c->warps = TILES[i].warps;
+        c->rows = TILES[i].rows;
+        visit_schedules(problem, device, config, visit, context);
+        /* A bundle for the usual card of its architecture holds no other. */
+        c->fma = 0;
+        if (problem->b.type == TYPE_FP32 && (device->arch == 80 || device->arch == 90) && !wm_has_fast_fp64(device))
+            visit_schedules(problem, device, config, visit, context);
     }
 }
 
@@ -66,13 +97,13 @@ static const char *check_config(const wm_problem *problem, const wm_device *devi
     return NULL;
 }
 
-/* ldmatrix cannot transpose bytes, so FP8 that lies across K is copied item by item. */
+/* ldmatrix cannot transpose bytes, so FP8 or INT8 that lies across K is copied item by item. */
 static void choose_loaders(const wm_problem *p, wm_portable_spec *spec) {
     const i32 forms[] = {p->a_order, p->b_order};
     i32 *const transposed[] = {&spec->a_transposed, &spec->b_transposed}, *const is_odd[] = {&spec->a_by_threads,
                                                                                              &spec->b_by_threads};
     for (int i = 0; i < 2; i++) {
-        *transposed[i] = !wm_is_fp8(p->b.type) && (forms[i] == ORDER_ACROSS_K || forms[i] == ORDER_ODD_ACROSS_K);
+        *transposed[i] = p->b.bits > 8 && (forms[i] == ORDER_ACROSS_K || forms[i] == ORDER_ODD_ACROSS_K);
         /* A segment, or a group of K, may start anywhere in a line. */
         const bool starts_anywhere =
             *transposed[i] ? i == 0 && !wm_rows_are_aligned(p->layout) : wm_groups_k(p->layout) && !wm_has_blocks(p->b);
@@ -100,14 +131,21 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
     portable_config *c = (portable_config *)&plan->config;
     wm_choose(&c->split, 1);
     wm_choose(&c->stream, STREAM_NONE);
-    wm_choose(&c->warps, c->tile_m * c->tile_n > (wm_is_fp8(problem->b.type) ? 64 : 128) * 128 ? 8 : 4);
-    wm_choose(&c->rows, wm_min(c->tile_m, c->tile_m * c->tile_n >= 64 * 128 ? 64 : 32));
+    wm_choose(&c->warps, c->tile_m * c->tile_n > (needs_more_warps(problem) ? 64 : 128) * 128 ? 8 : 4);
+    wm_choose(&c->rows, wm_min(c->tile_m, c->tile_m * c->tile_n >= 64 * 128    ? 64
+                                          : c->tile_m == 32 && c->tile_n == 32 ? 16
+                                                                               : 32));
     const char *fault = check_config(problem, device, c);
     if (fault)
         return fault;
     wm_portable_spec *spec = wm_start_spec(problem, plan);
     spec->warps = c->warps;
     spec->warp_rows = c->rows;
+    if (problem->b.type == TYPE_FP32)
+        wm_choose(&c->fma, !wm_has_fast_fp64(device));
+    else
+        c->fma = CHOOSE;
+    spec->product = c->fma > 0 ? PRODUCT_FMA : is_plain(problem) ? PRODUCT_FP64_MMA : PRODUCT_MMA;
     choose_loaders(problem, spec);
     /* Three stages, or two if no more fit; and a fourth if that crowds out no block. */
     spec->stages = 3;
@@ -137,15 +175,19 @@ static void cost(const wm_problem *problem, const wm_device *device, wm_plan *pl
     wm_portable_estimate(problem, device, resident_blocks(problem, device, plan), plan);
 }
 
-static const wm_setting SETTINGS[] = {
-    WM_SETTING(portable_config, split, 1, 8),  WM_SETTING(portable_config, stages, 2, 16),
-    WM_SETTING(portable_config, stream, 0, 2), WM_SETTING(portable_config, warps, 4, 16),
-    WM_SETTING(portable_config, rows, 4, 64),  {0}};
+static const wm_setting SETTINGS[] = {WM_SETTING(portable_config, split, 1, 8),
+                                      WM_SETTING(portable_config, stages, 2, 16),
+                                      WM_SETTING(portable_config, stream, 0, 2),
+                                      WM_SETTING(portable_config, warps, 4, 16),
+                                      WM_SETTING(portable_config, rows, 4, 64),
+                                      WM_SETTING(portable_config, fma, 0, 1),
+                                      {0}};
 
 const wm_family wm_portable_family = {"portable",
                                       {WM_SPEC_TYPE(wm_portable_spec), "shared/portable_frame.h"},
                                       {"gemm/portable_sm80.cu", .has_dynamic_memory = true},
-                                      .formats = WM_MMA_FORMATS | WM_CHANNEL_FORMATS,
+                                      .formats = WM_MMA_FORMATS | WM_CHANNEL_FORMATS | WM_FORMAT(FP32) |
+                                                 WM_FORMAT(FP64) | WM_FORMAT(INT8),
                                       .has_tile = true,
                                       .settings = SETTINGS,
                                       .declines = declines,

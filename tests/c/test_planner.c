@@ -125,9 +125,7 @@ static void check_random_problems(const wm_device *device, int rounds) {
         for (size_t i = 0; i < count; i++)
             check_limits(&p, device, &plans[i]);
         const wm_plan best = wm_best_plan(&p, device);
-        const bool is_general = best.config.family == &wm_general_family;
-        CHECK(is_general == (p.a.type == TYPE_FP32 || p.a.type == TYPE_FP64),
-              "round %d: tensor cores must take the rest", round);
+        CHECK(best.config.family != &wm_general_family, "round %d has only the last resort", round);
         free(plans);
     }
 }
@@ -162,6 +160,26 @@ static void check_resident_blocks_of_groups(const wm_device *device) {
     }
 }
 
+/* An H20 has the architecture of an H100, but not its FP64. */
+static void check_who_widens_fp32(void) {
+    wm_problem p = fp8_problem(LAYOUT_BATCH, 512, 512, 512, 1);
+    p.a = p.b = wm_plain_format(TYPE_FP32);
+    static const struct {
+        const char *arch, *name;
+        i32 product;
+    } CARDS[] = {{"sm_90a", "NVIDIA H200", PRODUCT_FP64_MMA},
+                 {"sm_90a", "NVIDIA H20", PRODUCT_FMA},
+                 {"sm_80", "NVIDIA A100-SXM4-80GB", PRODUCT_FP64_MMA},
+                 {"sm_89", "NVIDIA H100 as L40S", PRODUCT_FMA}};
+    for (size_t i = 0; i < WM_COUNT(CARDS); i++) {
+        wm_device device;
+        CHECK(wm_device_preset(CARDS[i].arch, &device) == WM_OK, "%s", wm_last_error());
+        snprintf(device.name, sizeof device.name, "%s", CARDS[i].name);
+        const wm_plan plan = wm_best_plan(&p, &device);
+        CHECK(((const wm_portable_spec *)plan.spec.values)->product == CARDS[i].product, "%s", device.name);
+    }
+}
+
 /* The examples of FIPS 180-4, of one block and of two. */
 static void check_sha256(void) {
     static const char TWO[] = "abcdbcdecdefdefgefghfghighijhijkijkljklmklmnlmnomnopnopq";
@@ -191,6 +209,7 @@ int main(void) {
         check_random_problems(&device, 3000);
     }
     CHECK(tmem_plans > 5000, "only %d plans use tensor memory", tmem_plans);
+    check_who_widens_fp32();
     check_sha256();
     return 0;
 }

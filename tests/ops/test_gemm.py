@@ -106,6 +106,15 @@ def test_tf32_rounds_to_nearest_even_and_only_if_asked(device, form):
         assert torch.equal(warpmill.gemm(a, b), x)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tile", "order"), [("128x128", "nn"), ("32x32", "tt"), ("64x64", "tn")])
+def test_fp32_with_no_tensor_cores(tile, order):
+    """As most cards multiply it."""
+    for exact in (True, False):
+        problem = Problem(Case("dense", (150,), 138, 333, FP32, **gemm_cases.ORDERS[order]), "cuda", exact)
+        problem.run(plan=f"portable:{tile},fma=1")
+
+
 def test_int8_is_exact_and_saturates(device):
     a, b = (
         torch.full((3, 140_000), -128, dtype=INT8, device=device),

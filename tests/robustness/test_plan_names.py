@@ -20,9 +20,15 @@ TAKEN = {
     "broad:128x64": f"{PIPELINE} stream",
     "shrink:16x16": "split warps rows depth",
     "expand:16x256": "split warps depth",
-    "portable:64x64": "split stages stream warps rows",
+    "portable:64x64": "split stages stream warps rows fma",
 }
-VALUES = dict.fromkeys(f"{PIPELINE} stream".split(), 1) | {"stages": 4, "box": 8, "warps": 4, "rows": 16, "depth": 32}
+VALUES = dict.fromkeys(f"{PIPELINE} stream fma".split(), 1) | {
+    "stages": 4,
+    "box": 8,
+    "warps": 4,
+    "rows": 16,
+    "depth": 32,
+}
 FP8, GEMM = "fp8-gemm --m 256 --n 512 --k 1024", "gemm --m 256 --n 512 --k 1024"
 STEM = "--batch 2 --channels 3 --size 32 --k 64 --filter 3"
 A = torch.ones(8, 8)

@@ -91,11 +91,10 @@ def test_plans_come_best_first_and_can_be_forced():
     assert warpmill.plans(warpmill.fp8_gemm, problem.a, problem.b, arch="sm_90a", plan=plans[5].name)[0] == plans[5]
     unaligned = Problem(Case("dense", (40,), 512, 1024, b_form="transposed"), "cpu", exact=True)
     assert warpmill.plans(warpmill.fp8_gemm, unaligned.a, unaligned.b, arch="sm_90a")[0].name.startswith("broad:")
-    (only,) = warpmill.plans(
-        warpmill.gemm, torch.empty(40, 64), torch.empty(64, 8), arch="sm_90a", batch_invariant=True
-    )
+    deep = torch.empty(1, 2**17, dtype=torch.int8)
+    (only,) = warpmill.plans(warpmill.gemm, deep, deep.T, arch="sm_90a", batch_invariant=True)
     assert only.name == "general"
-    assert "tensor cores take" in only.reason
+    assert "K below 2^17" in only.reason
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,7 @@ FEATURES = {
     "stepped_a": Case("dense", **_SMALL, a_form="stepped"),
     "fp32": Case("batch", (100,) * 2, 70, 1100, FP32, alpha=2, beta=0.5, activation="leaky_relu", b_form="plain"),
     "fp64": Case("dense", (70,), 130, 1100, FP64, beta=1, bias_type=FP64, a_form="transposed"),
+    "fp64_edges": Case("offsets", (20, 0, 150), 136, 200, FP64, **ORDERS["nn"]),
     "int8": Case("dense", (30,), 66, 1100, INT8, alpha=0.5, beta=3, c_type=INT32, bias_type=INT32, activation="relu"),
     "segments_of_transposed_a": Case("lengths", MIXED, 120, 136, **ORDERS["tn"]),
     "lora_shrink_nn": Case(

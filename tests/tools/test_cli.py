@@ -35,7 +35,8 @@ def test_plan():
     [
         ("gemm --m 4096 --n 4096 --k 4096", r"plan +broad:128x256.*stream=0\nlaunch.*\nestimate"),
         ("gemm --m 256 --n 256 --k 65536", r"plan +broad:.*stream=[12]\nlaunch.*\nworkspace [1-9]"),
-        ("gemm --m 256 --n 256 --k 256 --a-type fp32", "plan +general\n.*\n.*tensor cores take FP8, BF16"),
+        ("gemm --m 256 --n 256 --k 256 --a-type fp32", r"plan +portable:\S*fma=0"),
+        ("gemm --m 256 --n 256 --k 256 --a-type int8 --activation gelu", "plan +general\n.*\n.*no activation but ReLU"),
         ("segment-gemm --m 128 --groups 64 --n 16 --k 4096", "plan +shrink:"),
         ("segment-gemm --m 128 --groups 64 --n 4096 --k 16", "plan +expand:"),
         ("hc-prenorm --m 13 --n 24 --k 28672", r"plan +shrink:\S*split=[2-8]"),

@@ -139,6 +139,21 @@ def test_the_kernels_of_every_other_card(arch):
 
 
 @pytest.mark.parametrize(
+    ("arch", "name", "plan"),
+    [
+        ("sm_90a", "fp32", "general"),
+        ("sm_90a", "fp64", "general"),
+        ("sm_80", "fp64", "general"),
+        ("sm_80", "fp64", "portable:128x128"),
+        ("sm_89", "fp32", "portable:128x128"),
+        ("sm_89", "int8", "portable:128x128"),
+    ],
+)
+def test_fp32_fp64_and_int8_on_their_other_kernels(arch, name, plan):
+    assert_clean([(gemm_problem(gemm_cases.ALL[name]), plan)], arch)
+
+
+@pytest.mark.parametrize(
     ("arch", "plans"), [("sm_103a", ["portable:128x128", "tmem:128x128"]), ("sm_121", ["portable:128x128"])]
 )
 def test_a_later_card_of_a_family_gets_code_of_its_own(arch, plans):

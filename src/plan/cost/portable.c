@@ -1,12 +1,29 @@
 /* The constants are from an H100, the only card that the kernel has been timed on. Times are in nanoseconds. */
 #include "plan/cost/portable.h"
 
+#include <string.h>
+
 #include "plan/cost/overlap.h"
+
+/* The H20 and the H800 have the H100's architecture, but a small part of its FP64. */
+bool wm_has_fast_fp64(const wm_device *device) {
+    return (device->arch == 80 && strstr(device->name, "A100")) ||
+           (device->arch == 90 && (strstr(device->name, "H100") || strstr(device->name, "H200")));
+}
 
 /* One strip of one block: its use of the SM, and its time if it were alone there. */
 typedef struct {
     double busy_ns, alone_ns;
 } strip_cost;
+
+/* FP32 and FP64. The rates are products a nanosecond, and that of the cards with little FP64 is only rough. */
+static strip_cost cost_of_plain_strip(const wm_device *device, const wm_portable_spec *spec) {
+    const wm_portable_frame s = wm_portable_frame_of(*spec);
+    const double rate = spec->product == PRODUCT_FMA ? 210 : wm_has_fast_fp64(device) ? 284 : 4;
+    const double line_ns = spec->pass ? 1.5 : spec->b_type == TYPE_FP64 ? 0.45 : 0.75;
+    const double busy_ns = spec->tile_m * spec->tile_n * s.strip_depth / rate + (spec->tile_m + spec->tile_n) * line_ns;
+    return (strip_cost){busy_ns, fmax(busy_ns + 45, 700.0 / (spec->stages - 1))};
+}
 
 static strip_cost cost_of_strip(const wm_problem *p, const wm_portable_spec *spec) {
     const wm_portable_frame s = wm_portable_frame_of(*spec);
@@ -33,23 +50,36 @@ double wm_portable_likely_tiles(const wm_problem *p, const wm_config *c) {
     return across * fmax(1, down);
 }
 
+/* What it takes to add up the parts of tiles whose K is cut, beyond storing them. */
+static double adding_ns(const wm_plan *plan, bool is_plain) {
+    const double bytes = (double)plan->workspace_bytes;
+    if (!plan->streamers)
+        return is_plain ? 100 * (plan->config.split - 1) : 0;
+    return is_plain ? 1500 + bytes / 1200 + 70.0 * plan->streamers / plan->streamed_tiles : 2500 + bytes / 2500;
+}
+
 void wm_portable_estimate(const wm_problem *p, const wm_device *device, i32 resident, wm_plan *plan) {
     const wm_config *c = &plan->config;
-    const bool is_dense = wm_rows_are_known(p);
     const wm_portable_spec *spec = (const wm_portable_spec *)plan->spec.values;
-    const strip_cost strip = cost_of_strip(p, spec);
+    const bool is_dense = wm_rows_are_known(p), is_plain = spec->product != PRODUCT_MMA;
+    const strip_cost strip = is_plain ? cost_of_plain_strip(device, spec) : cost_of_strip(p, spec);
     const double tiles = wm_portable_likely_tiles(p, c), sms = wm_usable_sms(p, device);
     const double strips = wm_ceil_div(wm_group_depth(p), wm_portable_frame_of(*spec).strip_depth);
     const double blocks = plan->streamers ? plan->workers : tiles * c->split, block_strips = tiles * strips / blocks;
-    const double per_sm = is_dense ? ceil(blocks / sms) : fmax(1, blocks / sms + 0.5);
+    const double block_tiles = is_plain ? fmax(1, tiles / blocks) : 1;
+    const double filled_sms = is_plain && c->split > 2 ? sms / 1.1 : sms; /* Large clusters leave some unused. */
+    const double per_sm = is_dense ? ceil(blocks / filled_sms) : fmax(1, blocks / sms + 0.5);
     const double waves = is_dense ? ceil(per_sm / (sms < device->sms ? 1 : resident)) : ceil(blocks / sms / resident);
-    const double store_ns = c->tile_m * c->tile_n * (c->split > 1 ? 0.15 : 0.06);
+    const double result_ns = is_plain       ? wm_type_bytes(p->b.type) * (c->split > 1 ? 0.025 : 0.013)
+                             : c->split > 1 ? 0.15
+                                            : 0.06;
+    const double store_ns = block_tiles * c->tile_m * c->tile_n * result_ns;
     const double sm_ns = wm_overlap(per_sm * (block_strips * strip.busy_ns + store_ns),
-                                    waves * (block_strips * strip.alone_ns + 2 * store_ns + 1200), 0.2);
+                                    waves * (block_strips * strip.alone_ns + 2 * store_ns + 1200 * block_tiles),
+                                    is_plain && resident == 1 ? 0 : 0.2);
     const double memory_ns = 1.1 * wm_least_bytes(p) / device->memory_gb_per_s;
-    const double stream_ns = plan->streamers ? 2500 + (double)plan->workspace_bytes / 2500 : 0;
     /* Streamers that cut tiles at different places no longer read the same operands at the same time. */
     const double scatter = plan->streamers && plan->streamers % plan->streamed_tiles ? 1.06 : 1;
-    plan->estimated_us = (1800 + scatter * wm_overlap(sm_ns, memory_ns, 0.2) + stream_ns) / 1e3;
+    plan->estimated_us = (1800 + scatter * wm_overlap(sm_ns, memory_ns, 0.2) + adding_ns(plan, is_plain)) / 1e3;
     plan->reason = memory_ns > sm_ns ? "bound by memory" : "bound by the SMs";
 }
