@@ -6,8 +6,9 @@ WM_CONFIG(portable_config, stages, warps, rows, fma);
 
 static const char *declines(const wm_problem *problem, const wm_device *device) {
     (void)device;
-    if (problem->a.type == TYPE_INT8 && (problem->k > DEEPEST_INT8 || problem->activation > ACT_LEAKY_RELU))
-        return "in INT8 it takes K below 2^17, and no activation but ReLU or the leaky one";
+    if (problem->a.type == TYPE_INT8 &&
+        (problem->k > DEEPEST_INT8 || (problem->d_type == TYPE_INT32 && problem->activation > ACT_LEAKY_RELU)))
+        return "in INT8 it takes K below 2^17, and for INT32 no activation but ReLU or the leaky one";
     if (problem->layout == LAYOUT_K_SHARES)
         return "it does not sum squares";
     if (problem->a.scale_type == TYPE_UINT8 || problem->b.scale_type == TYPE_UINT8)
@@ -187,7 +188,7 @@ const wm_family wm_portable_family = {"portable",
                                       {WM_SPEC_TYPE(wm_portable_spec), "shared/portable_frame.h"},
                                       {"gemm/portable_sm80.cu", .has_dynamic_memory = true},
                                       .formats = WM_MMA_FORMATS | WM_CHANNEL_FORMATS | WM_FORMAT(FP32) |
-                                                 WM_FORMAT(FP64) | WM_FORMAT(INT8),
+                                                 WM_FORMAT(FP64) | WM_INT8_FORMATS,
                                       .has_tile = true,
                                       .settings = SETTINGS,
                                       .declines = declines,

@@ -93,10 +93,12 @@ def test_every_kind_of_plan_gives_the_same_bits():
         "broad:192x128",
         "broad:16x64,split=3",
         "broad:128x128,split=2",
+        "portable:64x64",
+        "portable:32x64,split=2",
     ):
         assert same_bits(linear.run(plan=plan), first)
     assert same_bits(linear.run(plan="broad:64x64", sm_budget=2), first)
-    for plan in "broad:128x128,stream=1", "general":
+    for plan in "broad:128x128,stream=1", "portable:64x64,stream=1", "general":
         linear.run(plan=plan)
 
 
@@ -149,13 +151,13 @@ def test_layer(device, name):
 def test_gathered_and_gated_tiles_give_the_same_bits():
     layer = Layer(Case(300, inner=256), "cuda")
     first = layer.run()
-    for plan in "broad:128x256;", "broad:16x64;", "broad:192x128;", "broad:64x64,split=2;":
+    for plan in "broad:128x256;", "broad:16x64;", "broad:192x128;", "broad:64x64,split=2;", "portable:64x64;":
         assert same_bits(layer.run(plan=plan), first)
 
 
 def test_the_planner_keeps_int8_on_tensor_cores(random):
     x, w = torch.empty(64, 512, dtype=BF16), weights(random, 256, 512)
-    for arch, family in (("sm_90a", "broad"),):
+    for arch, family in ("sm_90a", "broad"), ("sm_80", "portable"), ("sm_120", "portable"):
         assert warpmill.plans(warpmill.linear, x, w, arch=arch)[0].name.startswith(family)
         assert Layer(LAYERS["usual"], "cpu").plans(arch=arch)[0].startswith(family)
     for name, tile in ("one_token", "routed:1x16"), ("few_tokens", "routed:8x"):
