@@ -15,7 +15,8 @@ WM_INLINE void describe_matrix(const wm_upload_params *p, const wm_table_entry *
     const i64 pitch = is_column_major ? e->matrices[matrix].col_stride : e->matrices[matrix].row_stride;
     map_set_address(map, e->matrices[matrix].address);
     map_set_sizes(map, items, is_column_major ? cols : rows, ((pitch ? pitch : items) * bytes + 15) / 16 * 16);
-    map_set_box(map, LINE_BYTES / bytes, wm_listed_box_lines(which, is_across_k));
+    map_set_box(map, LINE_BYTES / bytes,
+                is_d ? 16 : wm_listed_box_rows(p->box_rows[which], which == MAP_OF_A ? e->m : e->n, is_across_k));
     if (is_d)
         map_set_16_bits(map);
 }
@@ -45,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(UPLOAD_THREADS)
             let_next_kernel_start();
             if (lane < TABLE_WORDS)
                 ((i64 *)row)[lane] = word;
-        } else if (p.row_bytes == sizeof(wm_mapped_entry)) {
+        } else if (p.operand_bytes) {
             make_map(&p, &p.entries[i], warp, (wm_mapped_entry *)row);
         }
     }

@@ -22,7 +22,6 @@ WM_INLINE void load_boxes(const block *b, boxes s, u32 to, ring r, i32 k) {
 }
 
 WM_INLINE void load_listed(const block *b) {
-    enum { A_BOX = wm_listed_box_lines(MAP_OF_A, A_TRANSPOSED), B_BOX = wm_listed_box_lines(MAP_OF_B, B_TRANSPOSED) };
     ring r = {0, 0};
     wait_for_previous_kernel();
     for (u32 turn = 0;; turn++) {
@@ -32,9 +31,11 @@ WM_INLINE void load_listed(const block *b) {
         const wm_mapped_entry *own = listed_problem(b, tile);
         const i32 cols = wm_max(0, wm_min(TILE_N, (i32)own->entry.n - tile.col));
         const bool evicts = b->p->evict == EVICT_ALWAYS || (b->p->evict == EVICT_IF_READ_ONCE && tile.readers == 1);
-        const boxes of_a = {&own->maps[MAP_OF_A], tile.row, wm_round_up(tile.rows, A_BOX), A_BOX, A_TRANSPOSED,
+        const i32 a_box = wm_listed_box_rows(b->p->box_rows, own->entry.m, A_TRANSPOSED);
+        const i32 b_box = wm_listed_box_rows(TILE_N >> (PAIR == PAIR_DOWN), own->entry.n, B_TRANSPOSED);
+        const boxes of_a = {&own->maps[MAP_OF_A], tile.row, wm_round_up(tile.rows, a_box), a_box, A_TRANSPOSED,
                             PAIR == PAIR_ACROSS,  false};
-        const boxes of_b = {&own->maps[MAP_OF_B], tile.col, wm_round_up(cols, B_BOX), B_BOX, B_TRANSPOSED,
+        const boxes of_b = {&own->maps[MAP_OF_B], tile.col, wm_round_up(cols, b_box), b_box, B_TRANSPOSED,
                             PAIR == PAIR_DOWN,    evicts};
         WM_ROLLED
         for (i32 k = 0; k < tile.depth; k += STRIP_DEPTH, r = ring_next(b, r)) {

@@ -15,7 +15,7 @@ static void choose_loaders(const wm_problem *p, wm_pipeline_spec *spec) {
     const bool cuts_lines = wm_groups_k(p->layout) && !wm_has_blocks(p->b) &&
                             !(is_16_bit && p->a_order == ORDER_ACROSS_K && p->b_order == ORDER_ACROSS_K);
     const bool lacks_maps = p->layout == LAYOUT_TABLE && (!p->d_fits_tma || spec->a_by_threads || spec->b_by_threads ||
-                                                          (spec->tile_m | spec->tile_n) % SLAB_ROWS);
+                                                          spec->tile_m % 16 || spec->tile_n % SLAB_ROWS);
     if (cuts_lines || p->layout == LAYOUT_K_PACKED || lacks_maps)
         spec->a_by_threads = spec->b_by_threads = true;
 }
@@ -80,7 +80,7 @@ static void candidates(const wm_problem *problem, const wm_device *device, wm_vi
         const i32 m = TILES[i].m, n = TILES[i].n;
         /* Far too low a tile would read b many times. One much too high or wide has a smaller twin. */
         const bool is_too_low =
-            m < SLAB_ROWS && (copies || problem->layout == LAYOUT_TABLE || problem->group_rows > 2 * m);
+            m < SLAB_ROWS && (copies || (problem->layout == LAYOUT_TABLE && m < 16) || problem->group_rows > 2 * m);
         const bool is_too_high = problem->layout != LAYOUT_TABLE && m > 8 &&
                                  problem->m <= m - wm_min(m / 2, SLAB_ROWS) && (m > SLAB_ROWS || has_low_tiles);
         const bool is_too_wide = problem->layout != LAYOUT_TABLE && n > 64 && problem->n <= n / 2;
@@ -118,7 +118,7 @@ static const char *check_tile(const wm_pipeline_spec *s) {
     if (s->b_transposed && s->tile_n % 64 && s->pass != PASS_DGRAD)
         return "a tile's columns must be a multiple of 64 if b has stride 1 along N";
     if (copies && s->layout == LAYOUT_TABLE && s->b_type == TYPE_TF32)
-        return "a list in TF32 needs a tile whose sides are multiples of 64";
+        return "a list in TF32 needs a tile of at least 16 rows, and columns in multiples of 64";
     if (copies && (s->pair || s->tile_m > 128))
         return "an operand that TMA cannot load rules out pairs, and tiles above 128 rows";
     return NULL;

@@ -1,7 +1,7 @@
 /* Makes a table of problems from lists of their matrices, by sending it as the argument of a kernel. */
 #include "families/upload.h"
 
-#include "driver/driver.h"
+#include "families/parts/pipeline.h"
 #include "shared/lists.h"
 
 static void fill_table(const wm_lists *lists, i64 first, i64 count, wm_table_entry *table) {
@@ -28,24 +28,31 @@ static wm_status lay_out(const void *params, const wm_device *device, wm_plan *p
     return WM_OK;
 }
 
+/* For the GEMM that has this plan. */
+static wm_status ask_for_maps(const wm_lists *lists, const wm_plan *gemm, wm_upload_params *piece) {
+    const wm_pipeline_config *c = wm_pipeline_config_of(gemm);
+    const wm_pipeline_spec *spec = wm_pipeline_spec_of(gemm);
+    if (gemm->spec.family != &wm_broad_family || spec->a_by_threads)
+        return WM_OK;
+    piece->operand_bytes = wm_type_bytes(spec->b_type);
+    piece->box_rows[MAP_OF_A] = c->box;
+    piece->box_rows[MAP_OF_B] = c->tile_n >> (c->pair == PAIR_DOWN);
+    piece->is_across_k[MAP_OF_A] = spec->a_transposed;
+    piece->is_across_k[MAP_OF_B] = spec->b_transposed;
+    /* What the driver sets for a small tensor is right for any. */
+    const i32 cols = LINE_BYTES / piece->operand_bytes;
+    return wm_driver_map(&(wm_view){lists->table, .type = spec->b_type},
+                         (wm_map_shape){1, 1, cols, 1, cols, .swizzles = true}, &piece->model);
+}
+
 static wm_status bind(const wm_step *step, const wm_plan *plan, i32 launch, void *argument) {
-    (void)plan;
     const wm_lists *lists = (const wm_lists *)&step->params;
     const i32 first = launch * UPLOAD_ENTRIES, count = wm_min(UPLOAD_ENTRIES, lists->count - first);
     wm_upload_params *piece = argument;
-    piece->to = lists->table + (i64)first * lists->row_bytes;
-    piece->count = count;
-    piece->row_bytes = lists->row_bytes;
-    piece->operand_bytes = wm_type_bytes(lists->type);
-    piece->is_across_k[MAP_OF_A] = lists->a_order == ORDER_ACROSS_K;
-    piece->is_across_k[MAP_OF_B] = lists->b_order == ORDER_ACROSS_K;
+    *piece =
+        (wm_upload_params){.to = lists->table + (i64)first * lists->row_bytes, count, .row_bytes = lists->row_bytes};
     fill_table(lists, first, count, piece->entries);
-    if (lists->row_bytes != sizeof(wm_mapped_entry))
-        return WM_OK;
-    /* What the driver sets for a small tensor is right for any. */
-    const i32 cols = LINE_BYTES / piece->operand_bytes;
-    return wm_driver_map(&(wm_view){lists->table, .type = lists->type},
-                         (wm_map_shape){1, 1, cols, 1, cols, .swizzles = true}, &piece->model);
+    return ask_for_maps(lists, plan + 1, piece); /* A call's plans lie in the order of its steps. */
 }
 
 static wm_status run_on_cpu(const void *params, int thread_budget) {

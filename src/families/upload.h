@@ -1,12 +1,11 @@
 #pragma once
 #include "families/table.h"
 
-/* The parameters of a step of wm_upload_family. The list of c may be NULL. */
+/* The parameters of a step of wm_upload_family, whose GEMM is the next step. The list of c may be NULL. */
 typedef struct {
     const wm_tensor *matrices[4];
     char *table;
     i32 count, row_bytes; /* those of a wm_table_entry or a wm_mapped_entry */
-    i32 type, a_order, b_order;
 } wm_lists;
 
 /* Whether the broad kernel would load such operands by TMA, if each had a map. Only 16-bit types may lie across K. */

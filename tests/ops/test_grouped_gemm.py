@@ -91,12 +91,14 @@ def test_every_candidate_plan(device, kind):
         ("bf16", "tn", "broad:128x128,pair=2"),
         ("fp16_formula", "nn", "broad:192x128"),
         ("fp16_formula", "tt", "broad:128x192,pair=1"),
-        ("tf32", "nt", "broad:64x64"),
+        ("tf32", "nt", "broad:16x64"),
+        ("bf16", "nt", "broad:32x128"),
+        ("int8", "nt", "broad:192x128"),
         ("fp8", "nt", "broad:128x128,pair=2"),
     ],
 )
 def test_aligned_lists_go_by_tensor_maps(kind, order, plan):
-    """Threads could load for none of these plans. The second call's maps take the first one's places."""
+    """Threads could load for few of these plans. The second call's maps take the first one's places."""
     groups = [Group(kind, "cuda", exact, order) for exact in (True, False)]
     for group, budget in zip(groups, (None, 6), strict=True):
         warpmill.grouped_gemm(group.a, group.b, c=group.c, out=group.out, plan=plan, sm_budget=budget, **group.formula)

@@ -71,7 +71,7 @@ wm_status wm_bind_pipeline(const wm_step *step, const wm_plan *plan, i32 launch,
     p->stages = c->stages;
     p->last_strip = (k - 1) / frame.strip_depth;
     p->data_at = wm_sm90_data_at(&frame, c->stages);
-    p->box_rows = wm_min(c->box, m);
+    p->box_rows = problem->layout == LAYOUT_TABLE ? c->box : wm_min(c->box, m);
     p->prefetch_strips = c->prefetch;
     p->loads_early = problem->terms.constant_weights;
     p->evict = c->evict;

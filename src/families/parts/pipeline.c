@@ -125,9 +125,11 @@ static const char *choose_loads(const wm_problem *problem, const wm_device *devi
         is_dense && c->tail == 1 && (problem->m % worker_rows == 0 || (problem->m <= c->tile_m && !c->pair));
     if (c->tile_m < SLAB_ROWS)
         c->box = c->tile_m;
-    wm_choose(&c->box, has_full_tiles                             ? c->tile_m >> (c->pair == PAIR_ACROSS)
-                       : is_dense || wm_groups_k(problem->layout) ? SLAB_ROWS
-                                                                  : 32);
+    wm_choose(&c->box,
+              has_full_tiles ? c->tile_m >> (c->pair == PAIR_ACROSS)
+              : is_dense || wm_groups_k(problem->layout) || (problem->layout == LAYOUT_TABLE && problem->d_fits_tma)
+                  ? SLAB_ROWS
+                  : 32);
 
     const bool keeps_b = problem->n * row_bytes <= L2_SHARE_BYTES && problem->group_rows >= problem->n;
     const i32 band_rows = keeps_b ? 512 : wm_min(8192, wm_max(2048, (i32)(L2_SHARE_BYTES / row_bytes)));

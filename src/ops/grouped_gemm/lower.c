@@ -134,16 +134,13 @@ static bool all_fit_tma(const wm_grouped_gemm_args *x) {
 static wm_status add_upload(wm_grouped_gemm_args *x, wm_call *call, bool *has_maps) {
     int32_t arch;
     WM_TRY(wm_arch_of_call(call, &arch));
-    wm_lists lists = {{x->a, x->b, x->c, x->d},
-                      .count = (i32)x->count,
-                      .type = x->a_type == WM_FP32 && x->flags & WM_TF32 ? TYPE_TF32 : x->a_type,
-                      order_of_a(x->flags),
-                      order_of_b(x->flags)};
-    *has_maps = wm_gains_by_maps(lists.type, lists.a_order, lists.b_order, arch) &&
+    const i32 type = x->a_type == WM_FP32 && x->flags & WM_TF32 ? TYPE_TF32 : x->a_type;
+    *has_maps = wm_gains_by_maps(type, order_of_a(x->flags), order_of_b(x->flags), arch) &&
                 x->workspace_bytes >= x->count * WM_LISTED_PROBLEM_BYTES &&
                 (uintptr_t)x->workspace % _Alignof(wm_mapped_entry) == 0 && all_fit_tma(x);
-    lists.row_bytes = *has_maps ? sizeof(wm_mapped_entry) : sizeof(wm_table_entry);
-    x->table.data = lists.table = wm_take_scratch(call, x->count * lists.row_bytes);
+    const i32 row_bytes = *has_maps ? sizeof(wm_mapped_entry) : sizeof(wm_table_entry);
+    x->table.data = wm_take_scratch(call, x->count * row_bytes);
+    const wm_lists lists = {{x->a, x->b, x->c, x->d}, x->table.data, (i32)x->count, row_bytes};
     wm_add_step(call, &wm_upload_family, &lists, sizeof lists);
     return WM_OK;
 }
