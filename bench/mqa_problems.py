@@ -1,4 +1,4 @@
-"""Benchmark calls of the attention logits, and their contenders."""
+"""Benchmark calls of the attention logits, and their contenders. The peer is DeepGEMM 2.8."""
 
 import functools
 from dataclasses import dataclass
@@ -21,15 +21,14 @@ class MqaShape:
     keys: int
     heads: int = 64
     depth: int = 128
-    fills: bool = False
 
     def __str__(self):
-        sizes = f"{self.queries} x {self.keys}, {self.heads} heads of {self.depth}" + ", filled" * self.fills
+        sizes = f"{self.queries} x {self.keys}, {self.heads} heads of {self.depth}"
         return f"Paged, {self.sequences} of {sizes}" if self.sequences else sizes
 
 
 SHAPES = [
-    MqaShape(0, 256, 32768), MqaShape(0, 2048, 8192), MqaShape(0, 8192, 8192, fills=True), MqaShape(0, 4096, 65536),
+    MqaShape(0, 256, 32768), MqaShape(0, 2048, 8192), MqaShape(0, 8192, 8192), MqaShape(0, 4096, 65536),
     MqaShape(0, 2048, 8192, 32), MqaShape(0, 2048, 8192, 64, 64), MqaShape(0, 2048, 8192, 32, 32),
     MqaShape(1, 1, 65536), MqaShape(32, 1, 2048), MqaShape(64, 2, 8192), MqaShape(256, 1, 8192),
     MqaShape(256, 2, 8192, 32), MqaShape(4096, 1, 2048),
@@ -40,7 +39,7 @@ def _plain(shape, q, weights):
     keys = random_fp8(shape.keys, shape.depth), random_scales(shape.keys)
     ends = torch.arange(shape.keys - shape.queries, shape.keys, dtype=torch.int32, device="cuda") + 1
     starts = torch.zeros_like(ends)
-    return lambda library, _: library.fp8_mqa_logits(q, keys, weights, starts, ends, shape.fills), ends, 1
+    return lambda library, _: library.fp8_fp4_mqa_logits((q, None), keys, weights, starts, ends, shape.keys), ends, 1
 
 
 def _paged(shape, q, weights):
@@ -57,8 +56,8 @@ def _paged(shape, q, weights):
     schedule = functools.cache(lambda library: library.get_paged_mqa_logits_metadata(ends, PAGE, library.get_num_sms()))
 
     def call(library, copy):
-        arguments = q, cache, weights, ends, tables[copy], schedule(library), longest * PAGE
-        return library.fp8_paged_mqa_logits(*arguments, clean_logits=False)
+        arguments = (q, None), cache, weights, ends, tables[copy], schedule(library), longest * PAGE
+        return library.fp8_fp4_paged_mqa_logits(*arguments)
 
     return call, ends, copies
 

@@ -57,17 +57,21 @@ WM_INLINE own_queries read_queries(const wm_mqa_params *p, i32 first, i32 count)
     own_queries own;
     const i32 lane = lane_index();
     WM_UNROLL
-    for (i32 i = 0; i < SUMS / 2; i++) {
-        const i32 query = i * 4 / HEADS, head = i / 2 * 8 % HEADS + lane % 4 * 2 + i % 2;
-        own.weights[i] =
-            query < count && head < p->heads
-                ? wm_load(p->weights.data, wm_offset(&p->weights, 0, first + query, head), SPEC.weight_type)
-                : 0;
+    for (i32 query = 0; query < OWN_QUERIES; query++) {
+        enum { BYTES = wm_type_bytes(SPEC.weight_type) };
+        const i32 heads = query < count ? p->heads - lane % 4 * 2 : 0;
+        const char *from =
+            (const char *)p->weights.data + wm_offset(&p->weights, 0, first + query, lane % 4 * 2) * BYTES;
+        WM_UNROLL
+        for (i32 i = 0; i < HEADS / 4; i++) {
+            own.weights[query * HEADS / 4 + i] = i / 2 * 8 + i % 2 < heads ? wm_load(from, 0, SPEC.weight_type) : 0;
+            from += p->weights.col_stride * (i % 2 ? 7 * BYTES : BYTES);
+        }
     }
     WM_UNROLL
     for (i32 i = 0; i < STORED; i++) {
         const i32 query = 2 * i + lane / 2 % 2;
-        const wm_key_range range = query < count ? wm_range_of_query(p, first + query) : wm_key_range{};
+        const wm_key_range range = query < count ? wm_range_of_query(p, IS_PAGED, first + query) : wm_key_range{};
         own.rows[i] =
             (char *)p->logits.data + wm_offset(&p->logits, 0, first + query, -range.shift) * wm_type_bytes(LOGIT_TYPE);
         own.starts[i] = range.start;
@@ -82,10 +86,8 @@ WM_INLINE float add_across(float first, float second, i32 gap) {
     return (is_later ? second : first) + __shfl_xor_sync(~0U, is_later ? first : second, gap);
 }
 
-WM_INLINE float relu(float x) {
-    asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
-    return x;
-}
+/* Exact, and it keeps a NaN. An addition issues at twice the rate of a maximum. */
+WM_INLINE float twice_relu(float x) { return __fadd_rn(x, fabsf(x)); }
 
 WM_INLINE void store_logits(const own_queries *own, const float *sums, i32 key, float scale) {
     float totals[2 * STORED] = {};
@@ -94,13 +96,13 @@ WM_INLINE void store_logits(const own_queries *own, const float *sums, i32 key, 
         float parts[4] = {};
         WM_UNROLL
         for (i32 i = 0; i < HEADS / 2; i++)
-            parts[i % 4] = fmaf(relu(sums[query * HEADS / 2 + i]), own->weights[query * HEADS / 4 + i / 4 * 2 + i % 2],
-                                parts[i % 4]);
+            parts[i % 4] = fmaf(twice_relu(sums[query * HEADS / 2 + i]),
+                                own->weights[query * HEADS / 4 + i / 4 * 2 + i % 2], parts[i % 4]);
         totals[query] = add_across(parts[0] + parts[1], parts[2] + parts[3], 1);
     }
     WM_UNROLL
     for (i32 i = 0; i < STORED; i++) {
-        const float logit = add_across(totals[2 * i], totals[2 * i + 1], 2) * scale;
+        const float logit = add_across(totals[2 * i], totals[2 * i + 1], 2) * 0.5F * scale;
         store_if((u32)(key - own->starts[i]) < (u32)own->counts[i], own->rows[i] + (i64)key * wm_type_bytes(LOGIT_TYPE),
                  LOGIT_TYPE, logit);
     }
@@ -112,23 +114,27 @@ WM_INLINE void consume(const wm_mqa_params *p, ring r, share s, i32 consumer) {
     float sums[SUMS] = {};
     for (team t; next_team(p, &s, &t);) {
         const i32 first = t.query + consumer * OWN_QUERIES, count = wm_min(OWN_QUERIES, t.query + t.queries - first);
+        if (FRAME.consumers > 1 && uniform(count) <= 0) {
+            r = ring_skip(p, r, t.end_strip - t.first_strip);
+            continue;
+        }
+        const own_queries own = read_queries(p, first, count);
         named_barrier_sync(1 + consumer, 128); /* The last team's queries have been read. */
         load_queries(p, queries, first, count);
-        const own_queries own = read_queries(p, first, count);
         word_loads_finish();
         fence_for_products();
         named_barrier_sync(1 + consumer, 128);
         WM_ROLLED
         for (i32 strip = t.first_strip; strip < t.end_strip; strip++, r = ring_next(p, r)) {
-            barrier_wait(r.memory + FULL_AT + r.stage * 8, r.parity);
-            fence_for_products();
+            barrier_wait(ring_full(r), r.parity);
+            if (!USES_TMA)
+                fence_for_products();
             WM_UNROLL
             for (i32 key = 0; key < MQA_STRIP_KEYS; key += SLAB_ROWS) {
                 const float scale = wm_float(shared_load(ring_scales(r) + (key + own_key) * 4));
                 multiply(sums, ring_keys(p, r) + key * LINE_BYTES, queries);
-                __syncwarp();
                 if (key + SLAB_ROWS == MQA_STRIP_KEYS)
-                    barrier_arrive_if(r.memory + EMPTY_AT + r.stage * 8, lane == 0);
+                    arrive_as_warp(ring_empty(r), true);
                 store_logits(&own, sums, strip * MQA_STRIP_KEYS + key + own_key, scale);
             }
         }
@@ -151,7 +157,7 @@ WM_INLINE void fill_columns(char *row, i32 first, i32 end, float value) {
 /* One warp reports bad ranges, and writes what lies outside each query's. */
 WM_INLINE void tidy_rows(const wm_mqa_params *p) {
     for (i32 query = (i32)blockIdx.x; query < p->sequences * p->queries; query += (i32)gridDim.x) {
-        const wm_key_range range = wm_range_of_query(p, query);
+        const wm_key_range range = wm_range_of_query(p, IS_PAGED, query);
         char *row = (char *)p->logits.data + wm_offset(&p->logits, 0, query, 0) * wm_type_bytes(LOGIT_TYPE);
         if (range.is_cut)
             wm_report(p->status, BAD_COUNT);
@@ -164,26 +170,47 @@ WM_INLINE void tidy_rows(const wm_mqa_params *p) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, FRAME.resident)
-    warpmill_kernel(const __grid_constant__ wm_mqa_params p) {
+    warpmill_kernel(const __grid_constant__ wm_mqa_argument x) {
+    const wm_mqa_params &p = x.mqa;
     extern __shared__ __align__(1024) char shared_memory[];
     const ring r = {(u32)__cvta_generic_to_shared(shared_memory), 0, 0};
     const i32 warp = uniform((i32)threadIdx.x / 32);
     if (threadIdx.x < 2 * MQA_MOST_STAGES)
         barrier_init(r.memory + threadIdx.x * 8, threadIdx.x < MQA_MOST_STAGES ? 1 : CONSUMER_WARPS);
+    if constexpr (USES_TMA) {
+        if (warp == 0)
+            barrier_publish();
+        if (warp == CONSUMER_WARPS && p.key_count && elect_one())
+            tma_prefetch_map(&x.key_map);
+    }
     if (IS_PAGED) {
-        if (warp == CONSUMER_WARPS + 1)
+        const bool is_early = keys_are_few(&p);
+        if (warp == CONSUMER_WARPS + 1 && !is_early)
             prefetch_pages(&p);
         if (threadIdx.x == 32)
             touch_tensors(&p);
         __syncthreads(); /* The barriers are ready. Without pages, find_share sees to that. */
+        if (warp == CONSUMER_WARPS + 1 && is_early)
+            prefetch_keys(&x);
+        __syncwarp();
     }
     wait_for_previous_kernel();
     let_next_kernel_start();
-    const share s = IS_PAGED && team_count(&p) <= 32 ? find_share_of_few(&p) : find_share(&p, shared_memory + SHARE_AT);
-    if (warp < CONSUMER_WARPS)
+    share s = {};
+    if (!IS_PAGED || team_count(&p) > 32)
+        s = find_share(&p, shared_memory + SHARE_AT);
+    else if (warp <= CONSUMER_WARPS)
+        s = find_share_of_few(&p);
+    if (warp < CONSUMER_WARPS) {
+        if constexpr (FRAME.is_wide)
+            TAKE_REGISTERS((i32)MQA_CONSUMER_REGISTERS);
         consume(&p, r, s, warp / 4);
-    else if (warp == CONSUMER_WARPS)
-        load_keys(&p, r, s);
-    else
-        tidy_rows(&p);
+    } else {
+        if constexpr (FRAME.is_wide)
+            GIVE_UP_REGISTERS((i32)MQA_LOADER_REGISTERS);
+        if (warp == CONSUMER_WARPS)
+            load_keys(&x, r, s);
+        else if (warp == CONSUMER_WARPS + 1)
+            tidy_rows(&p);
+    }
 }

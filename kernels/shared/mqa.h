@@ -7,7 +7,8 @@ enum {
     MQA_STRIP_KEYS = 128, /* of a stage */
     MQA_STAGE_BYTES = MQA_STRIP_KEYS * LINE_BYTES,
     MQA_MOST_STAGES = 8,
-    MQA_MOST_HEADS = 128, /* of one query, and of all those that a warpgroup multiplies at once */
+    MQA_MOST_HEADS = 128, /* of one query, and usually of all those that a warpgroup multiplies at once */
+    MQA_WIDE_COLS = 256,  /* the heads that it takes at once on Hopper, without pages, from 64 heads */
     MQA_PAGE_UNIT = 16,   /* keys that are sure to lie in one page */
 };
 
@@ -22,10 +23,15 @@ typedef struct {
     i32 heads, depth, cols;
     i32 key_count; /* the most that a sequence can have */
     i32 page_count, is_compressed, fills;
-    i32 stages;
+    i32 stages, box_keys, evicts; /* The last two are for TMA. */
     wm_divisor page_keys;
 } wm_mqa_params;
-WM_STATIC_ASSERT(sizeof(wm_mqa_params) == 440, "host and device layouts differ");
+WM_STATIC_ASSERT(sizeof(wm_mqa_params) == 448, "host and device layouts differ");
+
+typedef struct {
+    wm_tensor_map key_map; /* if the spec uses TMA */
+    wm_mqa_params mqa;
+} wm_mqa_argument;
 
 typedef struct {
     i32 start, end; /* of the keys; equal if there are none */
@@ -39,9 +45,9 @@ WM_INLINE i32 wm_clamp_index(const wm_view *view, i32 i, i32 least, i32 greatest
     return value < least ? least : value > greatest ? greatest : (i32)value;
 }
 
-WM_INLINE wm_key_range wm_range_of_query(const wm_mqa_params *p, i32 query) {
-    const i32 start = p->starts.type ? wm_clamp_index(&p->starts, query, 0, p->key_count) : 0;
-    const i32 wanted = wm_clamp_index(&p->ends, query, start, p->key_count + (p->pages.type != TYPE_NONE));
+WM_INLINE wm_key_range wm_range_of_query(const wm_mqa_params *p, bool is_paged, i32 query) {
+    const i32 start = !is_paged && p->starts.type ? wm_clamp_index(&p->starts, query, 0, p->key_count) : 0;
+    const i32 wanted = wm_clamp_index(&p->ends, query, start, p->key_count + is_paged);
     const i32 shift = p->is_compressed ? start : 0;
     const i32 end = wm_max(start, shift + wm_min(wm_min(wanted, p->key_count) - shift, p->cols));
     const wm_key_range range = {start, end < wanted ? start : end, shift, end < wanted};
@@ -58,17 +64,21 @@ WM_INLINE i32 wm_page_of(const wm_mqa_params *p, i32 sequence, i32 key, i32 *pla
 }
 
 /* Each consumer, a warpgroup, takes `queries` at once. `heads` and `depth` are rounded up. */
-WM_SPEC(wm_mqa_spec, queries, heads, depth, consumers, is_paged, uses_wgmma, logit_type, weight_type);
+WM_SPEC(wm_mqa_spec, queries, heads, depth, consumers, is_paged, uses_wgmma, logit_type, weight_type, uses_tma);
 
 typedef struct {
     i32 consumers, threads, resident;
-    i32 q_bytes; /* of one consumer */
+    i32 q_bytes;  /* of one consumer */
+    bool is_wide; /* Its consumers need the registers of the warpgroup that loads. */
 } wm_mqa_frame;
+
+enum { MQA_ENTRY_REGISTERS = 168, MQA_CONSUMER_REGISTERS = 232, MQA_LOADER_REGISTERS = 40 };
 
 WM_CONSTEXPR wm_mqa_frame wm_mqa_frame_of(wm_mqa_spec spec) {
     const i32 consumers = spec.consumers, cols = spec.queries * spec.heads;
     const i32 resident = consumers > 1 ? 1 : 1 + (cols <= 64) + spec.uses_wgmma;
-    const wm_mqa_frame s = {consumers, 32 * (4 * consumers + 2), resident, cols * LINE_BYTES};
+    const bool is_wide = cols == MQA_WIDE_COLS;
+    const wm_mqa_frame s = {consumers, 32 * (4 * consumers + (is_wide ? 4 : 2)), resident, cols * LINE_BYTES, is_wide};
     return s;
 }
 

@@ -32,7 +32,7 @@ static void find_logits(void *context, int worker, int workers) {
     const job *j = context;
     const wm_mqa_params *p = &j->params;
     for (i32 query = worker; query < p->sequences * p->queries; query += workers) {
-        const wm_key_range range = wm_range_of_query(p, query);
+        const wm_key_range range = wm_range_of_query(p, p->pages.type, query);
         if (range.is_cut)
             wm_report(p->status, BAD_COUNT);
         for (i32 col = 0; col < p->cols; col++) {
@@ -47,7 +47,7 @@ static void find_logits(void *context, int worker, int workers) {
 
 static wm_status check_ranges(const wm_mqa_params *p) {
     for (i32 query = 0; !p->status && query < p->sequences * p->queries; query++) {
-        const wm_key_range range = wm_range_of_query(p, query);
+        const wm_key_range range = wm_range_of_query(p, p->pages.type, query);
         if (range.is_cut)
             return WM_INVALID("ends[%d] is too large: the columns of logits, or the pages, reach only %d", query,
                               range.shift + wm_min(p->key_count - range.shift, p->cols));

@@ -2,6 +2,7 @@
 #include "shared/mqa.h"
 #include "base/error.h"
 #include "cpu/cpu.h"
+#include "driver/driver.h"
 #include "families/table.h"
 
 WM_CONFIG(mqa_config, stages);
@@ -30,26 +31,52 @@ static void cost(const wm_mqa_params *p, const wm_device *device, wm_plan *plan)
     plan->reason = memory_ns > sm_ns ? "bound by memory, at nominal rates" : "bound by the SMs, at nominal rates";
 }
 
-static wm_status lay_out(const void *params, const wm_device *device, wm_plan *plan) {
+/* A map cannot repeat a key or a page. */
+static bool keys_fit_tma(const wm_mqa_params *p) {
+    const i32 keys = p->pages.type ? (i32)p->page_keys.value : p->key_count;
+    return p->depth && (p->page_count || !p->pages.type) && (keys <= 1 || p->keys.row_stride) &&
+           (p->page_count <= 1 || p->keys.group_stride) && (p->keys.row_stride | p->keys.group_stride) >> 40 == 0;
+}
+
+static wm_mqa_spec spec_of(const wm_mqa_params *p, bool has_wgmma) {
     enum { MOST_OWN_QUERIES = 4, MOST_CONSUMERS = 3 };
-    const wm_mqa_params *p = params;
-    WM_TRY(check_for_gpu(p));
-    const bool is_paged = p->pages.type, has_wgmma = device->arch == 90;
     /* mma needs more registers than wgmma, so it takes half as many columns, or else has the SM to itself. */
     const i32 heads = wm_power_of_two_for(p->heads, 16), cols = MQA_MOST_HEADS >> !has_wgmma;
     const i32 most_own = wm_min(MOST_OWN_QUERIES, wm_max(1, cols / heads));
+    wm_mqa_spec s = {most_own,
+                     heads,
+                     wm_power_of_two_for(p->depth, 32),
+                     .is_paged = p->pages.type != TYPE_NONE,
+                     has_wgmma,
+                     p->logits.type,
+                     p->weights.type,
+                     has_wgmma && keys_fit_tma(p)};
+    s.consumers = has_wgmma ? MOST_CONSUMERS : heads > cols ? 1 : 2;
     /* Without pages, the kernel does not depend on the number of queries. */
-    const i32 own = is_paged ? wm_power_of_two_for(wm_min(p->queries, most_own), 1) : most_own;
-    const i32 wanted = is_paged ? wm_max(1, wm_ceil_div(p->queries, own)) : MOST_CONSUMERS;
-    /* Beside three consumers, the loaders of pages would spill. */
-    const i32 consumers = wm_min(wanted, has_wgmma && !is_paged ? MOST_CONSUMERS : heads > cols ? 1 : 2);
-    plan->spec = WM_KERNEL(wm_mqa_family, wm_mqa_spec, own, heads, wm_power_of_two_for(p->depth, 32), consumers,
-                           is_paged, has_wgmma, p->logits.type, p->weights.type);
-    const wm_mqa_frame frame = wm_mqa_frame_of(*(const wm_mqa_spec *)plan->spec.values);
+    if (s.is_paged) {
+        s.queries = wm_power_of_two_for(wm_min(p->queries, most_own), 1);
+        /* Beside three consumers, the loaders of pages would spill. */
+        s.consumers = wm_min(wm_max(1, wm_ceil_div(p->queries, s.queries)), wm_min(2, s.consumers));
+    } else if (s.uses_tma && heads * MOST_OWN_QUERIES >= MQA_WIDE_COLS) {
+        /* On an H100 that is 6 to 9% faster than three consumers of half the width. */
+        s.queries = MQA_WIDE_COLS / heads;
+        s.consumers = 2;
+    }
+    return s;
+}
+
+static wm_status lay_out(const void *params, const wm_device *device, wm_plan *plan) {
+    const wm_mqa_params *p = params;
+    WM_TRY(check_for_gpu(p));
+    const wm_mqa_spec spec = spec_of(p, device->arch == 90);
+    const wm_mqa_frame frame = wm_mqa_frame_of(spec);
+    plan->spec = wm_spec_from(&wm_mqa_family, &spec, sizeof spec);
+    /* Where several blocks of an SM load by TMA, a longer ring was up to 5% slower on an H100. */
+    const i32 most_stages = spec.uses_tma && frame.resident > 1 ? 3 : MQA_MOST_STAGES;
     mqa_config *c = (mqa_config *)&plan->config;
     for (i32 resident = frame.resident; resident >= 1 && c->stages < 3; resident--) {
         const i32 room = wm_room_bytes(device, resident);
-        for (c->stages = MQA_MOST_STAGES;; c->stages--) {
+        for (c->stages = most_stages;; c->stages--) {
             plan->shared_bytes = wm_mqa_ring_at(frame, c->stages) + c->stages * MQA_STAGE_BYTES;
             if (plan->shared_bytes <= room)
                 break;
@@ -63,16 +90,27 @@ static wm_status lay_out(const void *params, const wm_device *device, wm_plan *p
 
 static wm_status bind(const wm_step *step, const wm_plan *plan, i32 launch, void *argument) {
     (void)launch;
-    wm_mqa_params *p = __builtin_memcpy(argument, &step->params, sizeof *p);
+    wm_mqa_argument *bound = argument;
+    wm_mqa_params *p = __builtin_memcpy(&bound->mqa, &step->params, sizeof *p);
+    const wm_mqa_spec *spec = (const wm_mqa_spec *)plan->spec.values;
+    const i32 page_keys = (i32)p->page_keys.value;
     p->stages = ((const mqa_config *)&plan->config)->stages;
-    return WM_OK;
+    p->box_keys = spec->is_paged ? wm_min(MQA_STRIP_KEYS, page_keys & -page_keys) : MQA_STRIP_KEYS;
+    /* Keys that are read once leave L2 first, which is up to 10% faster on an H100. */
+    p->evicts = spec->is_paged && p->queries <= spec->queries * spec->consumers;
+    if (!spec->uses_tma || !p->key_count)
+        return WM_OK;
+    const wm_map_shape shape = {
+        wm_max(1, p->page_count), spec->is_paged ? page_keys : p->key_count, p->depth, p->box_keys, LINE_BYTES,
+        .swizzles = true};
+    return wm_driver_map(&p->keys, shape, &bound->key_map);
 }
 
 static void vary_source(const void *values, wm_source *source) {
     const wm_mqa_spec *spec = values;
-    *source = (wm_source){"attention/logits.cu",
-                          .wgmma = {spec->uses_wgmma * spec->queries * spec->heads, TYPE_E4M3, TYPE_E4M3, 0, 0, 0},
-                          .has_dynamic_memory = true};
+    *source = (wm_source){
+        "attention/logits.cu", .wgmma = {spec->uses_wgmma * spec->queries * spec->heads, TYPE_E4M3, TYPE_E4M3, 0, 0, 0},
+        .has_dynamic_memory = true, .registers = wm_mqa_frame_of(*spec).is_wide * MQA_ENTRY_REGISTERS};
 }
 
 const wm_family wm_mqa_family = {"mqa",

@@ -33,6 +33,14 @@ def test_new_logits_have_a_column_for_each_key(device):
         )
 
 
+def test_keys_that_repeat(device):
+    """No tensor map can hold those, so Hopper loads them as the other cards do."""
+    problem = Logits(Case(heads=32, depth=32), device, True)
+    problem.data = problem.data[:, :1].expand_as(problem.data)
+    problem.keys = problem.keys[0][:1].expand_as(problem.keys[0]), problem.keys[1]
+    problem.run()
+
+
 def test_a_nan_reaches_only_its_key_and_its_query(device):
     problem = Logits(Case(), device, True)
     bits(problem.keys[0])[300, 7] = bits(problem.q)[4, 9, 1] = 0x7F

@@ -92,6 +92,7 @@ CASES = {
     "compressed": Case(compress=True, fill=False, depth=32),
     "compressed_and_filled": Case(compress=True, out_form="misaligned"),
     "many_teams": Case(queries=6000, keys=140, heads=16, depth=16),
+    "paged_7000_teams": Case(1, keys=16, heads=16, depth=16, sequences=7000, page=16),
     "one_key": Case(keys=1),
     "no_keys": Case(keys=0),
     "no_queries": Case(queries=0),

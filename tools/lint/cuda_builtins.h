@@ -46,6 +46,8 @@ __device__ unsigned __dp4a(unsigned, unsigned, unsigned);
 __device__ int __any_sync(unsigned, int), __ffs(int), __clz(int), __reduce_min_sync(unsigned, int);
 __device__ int __popc(unsigned), __reduce_add_sync(unsigned, int), atomicAdd(int *, int);
 __device__ unsigned max(unsigned, unsigned);
+__device__ unsigned __float2uint_rz(float);
+__device__ unsigned long long __umul64hi(unsigned long long, unsigned long long);
 __device__ unsigned long __cvta_generic_to_shared(const void *);
 __device__ void __syncwarp(), __threadfence(), __nanosleep(unsigned);
 __device__ bool isnan(float);
