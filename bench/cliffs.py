@@ -17,7 +17,7 @@ from timing import race_in_a_model
 
 import warpmill
 
-CLIFF, CALLS_IN_A_GRAPH = 0.7, 8
+CLIFF, PACE = 0.7, {"burst_us": 200, "rounds": 5, "rest_s": 0.0002, "pick": min}
 
 
 def _joined(results):
@@ -33,14 +33,17 @@ def is_right(call, bound):
 
 
 def measure(draw):
-    """Two copies of the call take turns, so small operands are in L2, for both sides alike."""
+    """Two copies of the call take turns, so small operands are in L2, for both sides alike.
+
+    The bursts are so short that a late host can spoil several, so the fastest counts.
+    """
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = draw.type == "tf32"
     copies = draw.build(), draw.build()
-    call = copies[0]
-    row = {"sizes": call.sizes, "plan": call.plans()[0].name, "right": is_right(call, draw.bound)}
+    call, plan = copies[0], copies[0].plans()[0]
+    row = {"sizes": call.sizes, "plan": plan.name, "right": is_right(call, draw.bound)}
     calls = {i: lambda copy, i=i: copies[copy].peers[i]() for i in range(len(call.peers))}
     calls["ours"] = lambda copy: copies[copy].run()
-    us = race_in_a_model(calls, len(copies), burst_us=CALLS_IN_A_GRAPH, expected_us=1, rounds=3, rest_s=0.002)
+    us = race_in_a_model(calls, len(copies), expected_us=min(plan.estimated_us, 30) + 10, **PACE)
     return row | {"us": us.pop("ours"), "torch_us": min(us.values())}
 
 

@@ -44,7 +44,7 @@ def burst_of(call, copies, burst_us, expected_us=None):
     return Burst(call, copies, copies * max(1, laps))
 
 
-def race(calls, copies, *, burst_us=3000, rounds=7, rest_s=0.006, expected_us=None):
+def race(calls, copies, *, burst_us=3000, rounds=7, rest_s=0.006, expected_us=None, pick=statistics.median):
     """The median microseconds of each call. Rests and a shuffled order keep one from running in another's heat."""
     bursts = {name: burst_of(call, copies, burst_us, expected_us) for name, call in calls.items()}
     samples = {name: [] for name in bursts}
@@ -57,7 +57,7 @@ def race(calls, copies, *, burst_us=3000, rounds=7, rest_s=0.006, expected_us=No
     del bursts, turns, burst
     if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > MOST_IDLE_BYTES:
         torch.cuda.empty_cache()  # The pools of graphs that are gone are not given back during a capture.
-    return {name: round(statistics.median(times), 2) for name, times in samples.items()}
+    return {name: round(pick(times), 2) for name, times in samples.items()}
 
 
 def race_in_a_model(calls, copies, **pace):
