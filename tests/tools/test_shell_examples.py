@@ -20,6 +20,7 @@ CHANGES = {
     "suite.py results.json": "suite.py results.json --only bf16_dense conv2d",
     "sweep.py": "sweep.py --every 50 --plans 4",
     "fit_cost.py": "fit_cost.py --folds 0",
+    "cliffs.jsonl --cases 280": "cliffs.jsonl --cases 6",
 }
 # Files that a page's commands must write.
 RESULTS = {
@@ -28,7 +29,7 @@ RESULTS = {
     "docs/deployment.md": ["served"],
     "docs/emit.md": ["my_gemm/my_gemm.py"],
     "docs/numerics.md": ["layer.safetensors"],
-    "docs/performance.md": ["results.json", "docs/performance.png"],
+    "docs/performance.md": ["results.json", "docs/performance.png", "docs/cliffs.png"],
     "docs/planning.md": [str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("src/plan/cost/fitted/*.inc"))],
 }
 SERVER = """
