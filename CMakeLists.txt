@@ -93,7 +93,8 @@ foreach(name base/device base/error base/hash base/locks base/structs base/text 
              cpu/quantize cpu/threads driver/capture driver/driver driver/share driver/tensor_map exec/call exec/choices
              exec/gpu exec/run
              families/add_groups families/add_parts families/quantize families/repack families/upload
-             ops/conv2d/lower ops/fp8_gemm/lower ops/gemm/lower ops/grouped_gemm/lower ops/prenorm_gemm/lower shapes/describe)
+             ops/conv2d/lower ops/conv2d/operands ops/fp8_gemm/lower ops/gemm/lower ops/grouped_gemm/lower
+             ops/prenorm_gemm/lower shapes/describe)
   list(APPEND support_files "${PROJECT_SOURCE_DIR}/src/${name}.c")
 endforeach()
 list(APPEND support_files "${PROJECT_SOURCE_DIR}/LICENSE")

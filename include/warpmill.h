@@ -180,7 +180,7 @@ enum {
  * word, the lowest first.
  *
  * Any strides are right. Full speed needs a and b to have stride 1 along K, and addresses and other strides that
- * are positive multiples of 16 bytes. */
+ * are positive multiples of 16 bytes; or else a workspace, for copies as in wm_gemm_args. */
 typedef struct {
     uint32_t struct_size;
     int32_t layout; /* WM_DENSE, ... */
@@ -202,7 +202,7 @@ typedef struct {
     /* For WM_OFFSETS. If it is not 0, index [G] has only the groups' ends. The first starts at 0, and each other one at
      * the next multiple of this. It may be up to 65536. */
     int64_t start_alignment;
-    void *workspace; /* optional, to quantise a. Unless it has 0 bytes, it must be large enough. */
+    void *workspace; /* optional. Unless it has 0 bytes, it must be large enough to quantise a. */
     int64_t workspace_bytes;
     int64_t b_scale_depth;  /* as b_scale_rows, along K */
     wm_tensor static_scale; /* optional; one WM_FP32, positive: the scale that all of a is quantised with, saturating */
@@ -210,7 +210,8 @@ typedef struct {
 
 WM_API wm_status wm_fp8_gemm(const wm_fp8_gemm_args *args, const wm_options *options, void *stream);
 
-/* The workspace that the call uses if it is given one: 0, or a little over a byte for each element of a. */
+/* The workspace that the call uses if it is given one: a little over a byte for each element of an a that it
+ * quantises, and any copies. */
 WM_API wm_status wm_fp8_gemm_workspace(const wm_fp8_gemm_args *args, const wm_options *options, int64_t *bytes);
 
 /* ---- GEMM in every other type ---- */
@@ -256,7 +257,8 @@ enum {
  *   INT8 with scales               exact   BF16, FP16 or FP32, in any mix
  *
  * Any M, N and K work, zero included, and so do any strides. Full speed needs each matrix to have one stride of 1, and
- * its address and other strides in multiples of 16 bytes; for FP8 and TF32 that stride must be along K.
+ * its address and other strides in multiples of 16 bytes; for FP8 and TF32 that stride must be along K. Other
+ * matrices are copied to the workspace where that is faster, if it has room.
  * The same rows of d are written as by wm_fp8_gemm, and rows of a that are not valid may hold anything.
  *
  * With WM_DENSE, a or b may start with a batch dimension G, and d then does. An input that lacks it, or has 1 there,
@@ -287,7 +289,8 @@ typedef struct {
     int32_t activation;         /* WM_IDENTITY, ... */
     int32_t schedule;           /* WM_ANY_SCHEDULE, ...; the CPU ignores it */
     int64_t expected_m;         /* as in wm_fp8_gemm_args */
-    /* Optional for WM_DENSE. With 0 bytes, the planner keeps to plans that need none. Else it must be large enough. */
+    /* Optional. With 0 bytes, the planner keeps to plans that need none. Else it must be large enough for the plan;
+     * copies are left out if they do not fit as well. */
     void *workspace;
     int64_t workspace_bytes;
     uint64_t flags;          /* WM_TF32 */
@@ -297,7 +300,7 @@ typedef struct {
 WM_API wm_status wm_gemm(const wm_gemm_args *args, const wm_options *options, void *stream);
 
 /* The workspace that the call uses if it is given one. That is often 0, and for a dense call never above 64 MiB on an
- * H100. It looks at the arguments as wm_gemm_plans does, and compiles nothing. */
+ * H100, apart from copies. It looks at the arguments as wm_gemm_plans does, and compiles nothing. */
 WM_API wm_status wm_gemm_workspace(const wm_gemm_args *args, const wm_options *options, int64_t *bytes);
 
 /* ---- The backward pass of a GEMM ----
@@ -672,7 +675,8 @@ enum {
  *
  * with zeros outside x. The pass names the tensor that is written: activation(alpha * sum + bias + beta * c), in the
  * types of wm_gemm other than FP8. Any strides are right. Full speed needs stride 1 along the channels, their number
- * and all addresses and other strides in multiples of 16 bytes; or x to have at most 8 channels, in any strides.
+ * and all addresses and other strides in multiples of 16 bytes; or x to have at most 8 channels, in any strides. Other
+ * tensors are copied, as by wm_gemm.
  *
  * No stride, dilation or padded height or width may pass 2^29. The pixels of all images count as one dimension, and
  * so do R * S * C and R * S * K. */

@@ -9,6 +9,7 @@ enum {
     UNIT_ITEMS = UNIT_BYTES / BYTES,
     PART_BYTES = wm_min(BYTES, 4),         /* of an element, that are moved at once */
     ROW_UNITS = TURNED_LINES / UNIT_ITEMS, /* in a row of the source that a job transposes */
+    PAST_THE_END = -1024,                  /* as the end of a source, for a unit that the copy does not have */
 };
 
 /* What goes into a unit: its bytes from `first` up to `end`, if its first byte were read at `from`. */
@@ -73,12 +74,12 @@ WM_INLINE void store_part(char *to, u32 value) {
 }
 
 WM_INLINE void store_unit(const wm_copy *c, char *to, uint4 unit, source s) {
-    if (s.first >= s.end)
-        return;
-    if (c->pads || s.end - s.first == UNIT_BYTES) {
+    if (c->padded_bytes ? s.end != PAST_THE_END : s.end - s.first == UNIT_BYTES) {
         *(uint4 *)to = unit;
         return;
     }
+    if (s.first >= s.end)
+        return;
     const u32 words[] = {unit.x, unit.y, unit.z, unit.w}, valid = (1U << s.end) - (1U << s.first);
     WM_UNROLL
     for (i32 word = 0; word < UNIT_BYTES; word += 4) {
@@ -100,7 +101,7 @@ WM_INLINE source straight_source(const wm_copy *c, u32 job, i32 i, char **to) {
     const i32 start = unit.rest * UNIT_BYTES - (i32)((u64)line.to % UNIT_BYTES);
     *to = line.to + start;
     return {line.from + start / BYTES * c->step, wm_max(0, -start),
-            number < c->units ? wm_min(UNIT_BYTES, c->line_bytes - start) : 0};
+            number < c->units ? wm_min(UNIT_BYTES, c->line_bytes - start) : PAST_THE_END};
 }
 
 WM_INLINE void copy_straight(const wm_copy *c, u32 job) {
@@ -181,10 +182,11 @@ WM_INLINE void copy_transposed(const wm_copy *c, u32 job) {
     const wm_line first = wm_line_at(c, band.rest * TURNED_LINES, band.quotient);
     const wm_line corner = {first.from + start / BYTES * c->step, first.to + start};
     hold_patch(c, {corner, lines, bytes}, held);
-    if (c->pads || ((u64)corner.to | c->axes[0].to | bytes) % UNIT_BYTES == 0) {
+    if (c->padded_bytes || ((u64)corner.to | c->axes[0].to | bytes) % UNIT_BYTES == 0) {
         const u32 unit = threadIdx.x % 8;
+        const bool exists = start + (i32)unit * UNIT_BYTES < wm_max(c->line_bytes, c->padded_bytes);
         WM_ROLLED
-        for (i32 line = (i32)threadIdx.x / 8; line < lines && (i32)unit * UNIT_BYTES < bytes; line += PLAIN_THREADS / 8)
+        for (i32 line = (i32)threadIdx.x / 8; line < lines && exists; line += PLAIN_THREADS / 8)
             *(uint4 *)(corner.to + line * c->axes[0].to + unit * UNIT_BYTES) = gather_unit(held, line, unit);
         return;
     }

@@ -23,7 +23,7 @@ typedef struct {
     wm_copy_axis axes[3]; /* that number the lines, the fastest first */
     i64 step;             /* in the source, from one element of a line to the next */
     i32 line_bytes;
-    i32 pads;          /* 1 if the lines start on a unit, and their last units are filled up with zeros */
+    i32 padded_bytes;  /* If not 0, the lines start on a unit, and are filled up with zeros to so many. */
     i32 transposes;    /* 1 if the source's adjacent elements are those along the first axis */
     wm_divisor pieces; /* of a line: the units that it may touch, or the jobs that transpose it */
     wm_divisor bands;  /* of TURNED_LINES along the first axis */

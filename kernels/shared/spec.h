@@ -28,7 +28,7 @@
     scaling,        /* SCALING_BLOCKS, ... */                                                                          \
     has_alpha,      /* 0 if sums are not scaled */                                                                     \
     col_scale_type, /* of b's scales, if the formula has them */ \
-    aligned_results /* N is a multiple of 8, and the rows of d, c and bias are vectors */
+    aligned_results /* the rows of d, c and bias are vectors, with room for N rounded up to 8 */
 
 /* For a kernel that takes its tiles from the scheduler, and multiplies them on tensor cores. */
 #define WM_TILED_FIELDS                                                                                                \

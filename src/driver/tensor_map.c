@@ -57,7 +57,7 @@ wm_status wm_driver_map_pixels(const wm_view *view, const wm_pixel_map_shape *s,
     const i64 given[] = {view->row_stride, view->scan_stride, view->group_stride};
     cuuint64_t strides[3];
     for (int i = 0; i < 3; i++)
-        strides[i] = given[i] ? (cuuint64_t)given[i] * bytes : (sizes[0] * bytes + 15) / 16 * 16;
+        strides[i] = (given[i] ? (cuuint64_t)given[i] : sizes[0]) * bytes;
     const int first[] = {s->first_corner[ACROSS], s->first_corner[DOWN]},
               last[] = {s->last_corner[ACROSS], s->last_corner[DOWN]};
     const cuuint32_t skips[] = {1, (cuuint32_t)s->strides[ACROSS], (cuuint32_t)s->strides[DOWN], 1};

@@ -40,18 +40,31 @@ wm_status wm_arch_of_call(const wm_call *call, int32_t *arch) {
     return WM_OK;
 }
 
-wm_status wm_lower(wm_lowering *lowering, const void *args, const wm_options *options, wm_aim aim, wm_call *call) {
-    const wm_purpose purpose = aim.purpose;
+static wm_status lower_once(wm_lowering *lowering, const void *args, const wm_options *options, wm_aim aim,
+                            wm_call *call) {
     memset(call, 0, offsetof(wm_call, steps));
-    call->purpose = purpose;
+    call->purpose = aim.purpose;
     call->arch = aim.arch;
     call->copying = aim.copying;
     WM_TRY(read_options(options, &call->options));
-    if (call->options.gather && purpose == TO_RUN)
+    if (call->options.gather && aim.purpose == TO_RUN)
         return WM_INVALID("options.gather is given: it must be NULL, unless the call is only to be compiled");
     WM_TRY(lowering(args, call));
-    WM_TRY(wm_read_plan(call->options.plan, call));
-    if (purpose != TO_RUN || call->device != WM_CPU)
+    return wm_read_plan(call->options.plan, call);
+}
+
+/* A plan may be named that takes the tensors only as they lie. */
+static bool declines_copies(const wm_call *call) {
+    wm_device device = {0};
+    return call->has_copies && call->named->family && wm_arch_of_call(call, &device.arch) == WM_OK &&
+           wm_declines(call->named->family, &wm_step_in_place(call, 0)->problem, &device);
+}
+
+wm_status wm_lower(wm_lowering *lowering, const void *args, const wm_options *options, wm_aim aim, wm_call *call) {
+    WM_TRY(lower_once(lowering, args, options, aim, call));
+    if (declines_copies(call))
+        WM_TRY(lower_once(lowering, args, options, (wm_aim){aim.purpose, aim.arch, COPY_NEVER}, call));
+    if (aim.purpose != TO_RUN || call->device != WM_CPU)
         return WM_OK;
     if (call->options.plan)
         return WM_INVALID("plan is \"%s\": it must be left out, as the tensors are on the CPU", call->options.plan);

@@ -27,7 +27,7 @@ typedef struct {
     wm_purpose purpose;
     int32_t arch;
     wm_copying copying;
-    bool has_copies;
+    bool has_copies; /* or at least, other steps than with COPY_NEVER */
     wm_options options;
     int32_t device, device_index;
     void *workspace; /* the caller's */

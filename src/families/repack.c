@@ -41,19 +41,20 @@ static i32 sort_and_join(axis *axes, i32 bytes, bool pads) {
     return count;
 }
 
-void wm_add_copy(const wm_array *from, const wm_view *to, bool pads, wm_repack_params *p) {
+void wm_add_copy(const wm_array *from, const wm_view *to, i64 pitch, wm_repack_params *p) {
     const wm_view *v = &from->view;
     const i32 *sizes = from->sizes, bytes = p->element_bytes = wm_type_bytes(v->type);
     axis axes[] = {{sizes[3], v->col_stride, to->col_stride},
                    {sizes[2], v->row_stride, to->row_stride},
                    {sizes[1], v->scan_stride, to->scan_stride},
                    {sizes[0], v->group_stride, to->group_stride}};
-    const i32 count = sort_and_join(axes, bytes, pads);
+    const i32 count = sort_and_join(axes, bytes, pitch);
     wm_copy *c = &p->copies[p->count++];
     *c = (wm_copy){v->data, .to = to->data, .step = (axes->size > 1 ? axes->from : 1) * bytes,
-                   .line_bytes = (i32)axes->size * bytes, .pads = pads};
+                   .line_bytes = (i32)axes->size * bytes,
+                   .padded_bytes = pitch ? (i32)(axes->size + pitch - sizes[3]) * bytes : 0};
     /* Shorter or fewer lines would fill too little of a job that transposes. */
-    for (i32 i = 1; i < count && c->step != bytes && c->line_bytes > UNIT_BYTES && !c->transposes; i++)
+    for (i32 i = 1; i < wm_min(count, 4) && c->step != bytes && c->line_bytes > UNIT_BYTES && !c->transposes; i++)
         if ((c->transposes = axes[i].from == 1 && axes[i].size >= 16))
             swap(&axes[1], &axes[i]);
     i64 span = (axes->size - 1) * c->step + bytes, starts = (i64)(uintptr_t)to->data, lines = 1;
@@ -66,8 +67,9 @@ void wm_add_copy(const wm_array *from, const wm_view *to, bool pads, wm_repack_p
     }
     c->from_end = (const char *)((uintptr_t)v->data + (uintptr_t)span); // NOLINT(performance-no-int-to-ptr)
     const i32 across = (i32)c->axes->size.value, slack = starts % UNIT_BYTES ? UNIT_BYTES - bytes : 0;
-    c->pieces = wm_divisor_of(
-        (u32)(c->transposes ? wm_ceil_div(c->line_bytes, LINE_BYTES) : wm_ceil_div(c->line_bytes + slack, UNIT_BYTES)));
+    c->pieces =
+        wm_divisor_of((u32)(c->transposes ? wm_ceil_div(c->line_bytes, LINE_BYTES)
+                                          : wm_ceil_div(wm_max(c->padded_bytes, c->line_bytes + slack), UNIT_BYTES)));
     c->bands = wm_divisor_of((u32)wm_ceil_div(across, TURNED_LINES));
     c->units = (u32)lines * c->pieces.value;
     c->jobs = c->transposes ? c->units / (u32)across * c->bands.value : (u32)wm_ceil_div((i32)c->units, REPACK_UNITS);
@@ -91,8 +93,7 @@ static wm_status run_on_cpu(const void *params, int thread_budget) {
         for (i32 number = 0; number < (i32)(c->units / c->pieces.value); number++) {
             const wm_digits at = wm_split(number, c->axes->size);
             const wm_line line = wm_line_at(c, at.rest, at.quotient);
-            if (c->pads)
-                memset(line.to, 0, (size_t)wm_round_up(c->line_bytes, UNIT_BYTES));
+            memset(line.to, 0, (size_t)c->padded_bytes);
             for (i64 i = 0; i * p->element_bytes < c->line_bytes; i++)
                 memcpy(line.to + i * p->element_bytes, line.from + i * c->step, (size_t)p->element_bytes);
         }

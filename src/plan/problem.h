@@ -16,6 +16,7 @@ enum { MOST_STREAMERS = 1 << 15 }; /* so that the product of two of them has 31 
 typedef struct {
     wm_conv shape;
     i32 fits_im2col; /* 1 if TMA can do that */
+    i32 channels[2]; /* that it may read of a pixel or a tap, in a and in b: those past the tensor's own are zero */
 } wm_gathering;
 
 /* Where the rows of a are: in the order of d's; where wm_gemm_params.a_rows says; where a layer's routing does; or
@@ -60,7 +61,7 @@ typedef struct {
     i32 a_order, b_order;
     i32 d_type, c_type, bias_type, index_type, weight_index_type, has_alpha, activation;
     i32 groups_share_b;  /* 1 if several groups may read the same weights */
-    i32 d_fits_tma;      /* also says that N is a multiple of 8; and for LAYOUT_TABLE, that its rows have maps */
+    i32 d_fits_tma;      /* also says that a row has room for N, rounded up to 8; or a table, maps for them */
     i32 aligned_results; /* as in WM_RESULT_FIELDS */
     i32 finds_rows;      /* ROWS_IN_ORDER, ... */
     wm_routed_kind routed;

@@ -65,24 +65,18 @@ static bool compare_gemm(void) {
 
 static bool compare_convolution(void) {
     const int32_t type = RANDOM_OF(WM_FP16, WM_FP32), pass = RANDOM_OF(WM_FPROP, WM_DGRAD, WM_WGRAD);
-    const int64_t n = RANDOM_OF(1, 17), c = RANDOM_OF(3, 9), k = RANDOM_OF(8, 17), stride = RANDOM_OF(1, 3);
-    const held images[] = {[WM_FPROP] = DRAW(type, n, k, 4 / stride + 1, 2 / stride + 1),
-                           [WM_DGRAD] = DRAW(type, n, c, 4, 5),
-                           [WM_WGRAD] = DRAW(type, k, c, 2, 2)};
+    const int64_t n = RANDOM_OF(1, 1, 17), c = RANDOM_OF(3, 9), k = RANDOM_OF(8, 17), stride = RANDOM_OF(1, 3);
+    const int64_t taps = RANDOM_OF(1, 2), width = taps > 1 ? 5 : 1;
+    const held images[] = {[WM_FPROP] = DRAW(type, n, k, (2 + taps) / stride + 1, (width - 2 * taps + 1) / stride + 1),
+                           [WM_DGRAD] = DRAW(type, n, c, 4, width),
+                           [WM_WGRAD] = DRAW(type, k, c, taps, taps)};
     held t[] = {images[pass], images[pass % 3 + 1], images[(pass + 1) % 3 + 1],
                 draw(type, 4, images[pass].tensor.shape),
                 RANDOM_OF(0, 1) ? DRAW(type, images[pass].tensor.shape[1]) : (held){.bytes = 0}};
-    const wm_conv2d_args x = {sizeof x,
-                              pass,
-                              images[WM_DGRAD].tensor,
-                              images[WM_WGRAD].tensor,
-                              images[WM_FPROP].tensor,
-                              t[3].tensor,
-                              t[4].tensor,
-                              {stride, stride},
-                              {1, 0},
-                              {1, 2},
-                              .flags = WM_TF32};
+    const wm_conv2d_args x = {
+        sizeof x,        pass,        images[WM_DGRAD].tensor, images[WM_WGRAD].tensor, images[WM_FPROP].tensor,
+        t[3].tensor,     t[4].tensor, {stride, stride},        {taps - 1, 0},           {1, 2},
+        .flags = WM_TF32};
     return compare(wm_lower_conv2d, &x, t);
 }
 

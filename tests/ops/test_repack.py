@@ -17,7 +17,8 @@ FORMULA = {"alpha": 0.5, "beta": -2, "activation": "relu"}
 GEMMS = {
     "odd": Case("dense", (1001,), 1203, 777, d_form="misaligned", **ODD),
     "odd_batch": Case("batch", (700,) * 3, 1001, 301, c_type=FP32, bias_type=BF16, shared="a", **FORMULA, **ODD),
-    "in_place": Case("dense", (1500,), 1499, 72, beta=1, bias_type=FP32, d_form="transposed"),
+    "in_place": Case("dense", (1500,), 1499, 72, beta=1, bias_type=FP32, d_form="misaligned"),
+    "transposed_d": Case("dense", (2001,), 1999, 72, beta=1, c_type=BF16, d_form="transposed"),
     "stepped": Case("dense", (1001,), 1208, 777, a_form="stepped", b_form="transposed"),
     "tf32": Case("dense", (1001,), 1208, 1777, **TF32, a_form="transposed", b_form="padded"),
     "fp8": Case("dense", (1001,), 1208, 777, E4M3, scales="tensor", a_form="column_major", b_form="plain"),
@@ -30,6 +31,8 @@ GEMMS = {
 CONVOLUTIONS = {
     "channels_45": ConvCase((8, 45, 60, 61), (45, 3, 3), 1, 1, c="out", bias=True, **FORMULA),
     "nchw": ConvCase((8, 64, 59, 61), (72, 3, 2), (2, 1), 1, form="nchw", d_form="nchw"),
+    "channels_40": ConvCase((16, 40, 60, 61), (40, 3, 3), 1, 1),
+    "pointwise": ConvCase((8, 45, 60, 61), (99, 1, 1), c="channels", bias=True, **FORMULA),
     "channels_13": ConvCase((8, 13, 60, 61), (21, 3, 3), 1, 1, dtype=BF16),
     "tf32": ConvCase((20, 45, 30, 25), (137, 3, 3), (3, 2), 1, (1, 2), FP32, tf32=True, c="own", beta=1),
 }
@@ -56,6 +59,14 @@ def test_gemms(name):
 def test_convolutions(name, which):
     problem = ConvProblem(CONVOLUTIONS[name], which, "cuda", exact=True)
     assert unstreamed_bytes(problem, *problem.operands) > 0
+    problem.run()
+
+
+@pytest.mark.parametrize("which", PASSES)
+def test_single_pixels_of_a_few_channels_are_a_gemm(device, which):
+    problem = ConvProblem(ConvCase((4, 24, 30, 31), (16, 1, 1), c="out", bias=True, **FORMULA), which, device, True)
+    assert not problem.plans("sm_90a")[0].startswith("portable")
+    assert problem.plans("sm_90a", batch_invariant=True)[0].startswith("portable")
     problem.run()
 
 

@@ -90,7 +90,18 @@ def test_plans_come_best_first_and_can_be_forced():
     assert [plan.estimated_us for plan in plans] == sorted(plan.estimated_us for plan in plans)
     assert warpmill.plans(warpmill.fp8_gemm, problem.a, problem.b, arch="sm_90a", plan=plans[5].name)[0] == plans[5]
     unaligned = Problem(Case("dense", (40,), 512, 1024, b_form="transposed"), "cpu", exact=True)
-    assert warpmill.plans(warpmill.fp8_gemm, unaligned.a, unaligned.b, arch="sm_90a")[0].name.startswith("broad:")
+    in_place, copied = (
+        warpmill.plans(warpmill.fp8_gemm, unaligned.a, unaligned.b, arch="sm_90a", batch_invariant=is_invariant)[0]
+        for is_invariant in (True, False)
+    )
+    assert in_place.name.startswith("broad:")
+    assert (copied.name, copied.workspace_bytes) == (plans[0].name, 512 * 1024)
+    assert (
+        warpmill.plans(warpmill.fp8_gemm, unaligned.a, unaligned.b, arch="sm_90a", plan="broad:64x64")[
+            0
+        ].workspace_bytes
+        == 0
+    )
     deep = torch.empty(1, 2**17, dtype=torch.int8)
     (only,) = warpmill.plans(warpmill.gemm, deep, deep.T, arch="sm_90a", batch_invariant=True)
     assert only.name == "general"

@@ -61,6 +61,7 @@ FEATURES = {
     "fp8_tn": Case("dense", **_SMALL, a_type=E4M3, scales="tensor", **ORDERS["tn"]),
     "fp8_block_batch": Case("batch", (100,) * 3, 136, 528, E4M3, scales="block"),
     "odd_strides": Case("dense", (140,), 264, 523, a_form="plain", b_form="misaligned"),
+    "odd_strides_in_place": Case("dense", (140,), 264, 131, a_form="plain", b_form="misaligned"),
     "stepped_a": Case("dense", **_SMALL, a_form="stepped"),
     "fp32": Case("batch", (100,) * 2, 70, 1100, FP32, alpha=2, beta=0.5, activation="leaky_relu", b_form="plain"),
     "fp64": Case("dense", (70,), 130, 1100, FP64, beta=1, bias_type=FP64, a_form="transposed"),

@@ -298,6 +298,8 @@ SMALL_KERNELS = """fp8-offsets --groups 2 --m 8 --n 64 --k 128
 grouped-gemm --groups 2 --m 8 --n 64 --k 64
 gemm --m 64 --n 64 --k 65536 --accumulate --activation gelu --schedule stream-k
 gemm --m 64 --n 64 --k 65536 --a-type fp64 --schedule stream-k
+gemm --m 8 --n 8 --k 8 --a-type e4m3 --order nn
+conv2d-fprop --batch 1 --channels 9 --size 3 --k 8 --filter 3
 moe --groups 2 --m 80 --n 128 --k 128
 moe --groups 2 --m 80 --n 128 --k 128 --a-type e4m3
 moe --groups 2 --m 80 --n 128 --k 128 --a-type fp16 --b-type fp16
@@ -318,7 +320,7 @@ def test_the_small_kernels_of_gradients(arch):
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
 def test_the_kernels_that_do_no_gemm(arch):
     log = run(BUILD / "tests/c/kernels_of", arch, SMALL_KERNELS)
-    assert len(set(re.findall(r"^(\w+): ", log, re.MULTILINE))) == 9
+    assert len(set(re.findall(r"^(\w+): ", log, re.MULTILINE))) == 10
     assert not faults(log)
 
 

@@ -4,8 +4,7 @@
 #include "families/parts/maps.h"
 #include "plan/cost/sm90.h"
 
-/* The one stride that goes through several dimensions, given from the innermost; or -1 if there is none. */
-static i64 joint_stride(const i64 *strides, const i32 *sizes, int count) {
+i64 wm_joint_stride(const i64 *strides, const i32 *sizes, int count) {
     i64 stride = -1, inner = 1, reach;
     for (int i = 0; i < count; inner *= sizes[i++]) {
         if (sizes[i] > 1 && stride < 0)
@@ -25,14 +24,14 @@ wm_view wm_turned(wm_view view) {
 bool wm_pixels_as_rows(const wm_view *image, const wm_conv *c, bool is_x, wm_view *matrix) {
     const wm_axis down = c->axes[DOWN], across = c->axes[ACROSS];
     const i32 sizes[] = {is_x ? across.input : across.output, is_x ? down.input : down.output, c->batch};
-    const i64 stride = joint_stride((i64[]){image->row_stride, image->scan_stride, image->group_stride}, sizes, 3);
+    const i64 stride = wm_joint_stride((i64[]){image->row_stride, image->scan_stride, image->group_stride}, sizes, 3);
     *matrix = (wm_view){.data = image->data, .row_stride = stride, .col_stride = 1, .type = image->type};
     return stride >= 0;
 }
 
 bool wm_taps_as_groups(const wm_view *filters, const wm_conv *c, wm_view *stack) {
-    const i64 stride = joint_stride((i64[]){filters->row_stride, filters->scan_stride},
-                                    (i32[]){c->axes[ACROSS].taps, c->axes[DOWN].taps}, 2);
+    const i64 stride = wm_joint_stride((i64[]){filters->row_stride, filters->scan_stride},
+                                       (i32[]){c->axes[ACROSS].taps, c->axes[DOWN].taps}, 2);
     *stack = (wm_view){.data = filters->data,
                        .group_stride = stride,
                        .row_stride = filters->group_stride,
@@ -64,7 +63,7 @@ wm_status wm_map_conv(const wm_problem *problem, const wm_plan *plan, wm_sm90_pa
     const bool is_wgrad = pass == PASS_WGRAD, ahead = wm_pipeline_config_of(plan)->ahead;
     p->box_rows = wm_pipeline_config_of(plan)->box;
     wm_pixel_map_shape image = {.images = c->batch,
-                                .channels = wm_tap_channels(c),
+                                .channels = problem->conv->channels[is_wgrad],
                                 .box_pixels = is_wgrad ? strip : p->box_rows,
                                 .box_channels = strip,
                                 .reads_ahead = ahead};
@@ -79,13 +78,14 @@ wm_status wm_map_conv(const wm_problem *problem, const wm_plan *plan, wm_sm90_pa
     if (is_wgrad) {
         wm_pixels_as_rows(&p->gemm.a, c, false, &other);
         WM_TRY(wm_driver_map(
-            &other, (wm_map_shape){1, problem->k, problem->m, strip, strip, true, .reads_ahead = ahead}, &p->a_map));
+            &other, (wm_map_shape){1, problem->k, problem->conv->channels[0], strip, strip, true, .reads_ahead = ahead},
+            &p->a_map));
     } else {
         const bool is_along = problem->b_order == ORDER_ALONG_K, is_turned = is_along && pass == PASS_DGRAD;
         const wm_view filters = is_turned ? wm_turned(p->gemm.b) : p->gemm.b;
         const wm_map_shape shape = {taps,
                                     is_turned ? c->inputs : c->outputs,
-                                    is_turned ? c->outputs : c->inputs,
+                                    problem->conv->channels[1],
                                     is_along ? plan->config.tile_n >> (plan->config.pair == PAIR_DOWN) : strip,
                                     strip,
                                     true,

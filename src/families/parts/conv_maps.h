@@ -13,3 +13,6 @@ wm_status wm_map_conv(const wm_problem *problem, const wm_plan *plan, wm_sm90_pa
 
 /* An image or filters with their first and last dimensions swapped. */
 wm_view wm_turned(wm_view view);
+
+/* The one stride that goes through several dimensions, given from the innermost; or -1 if there is none. */
+i64 wm_joint_stride(const i64 *strides, const i32 *sizes, int count);

@@ -16,8 +16,9 @@ wm_status wm_map_with_end(const wm_view *view, wm_map_shape shape, wm_tensor_map
 wm_status wm_map_results(const wm_view *d, i32 groups, const wm_problem *problem, const wm_plan *plan,
                          wm_sm90_params *p) {
     const i32 cols = wm_sm90_frame_of(*wm_pipeline_spec_of(plan)).chunk_cols;
-    return wm_driver_map(d, (wm_map_shape){groups, problem->m, problem->n, 16, cols, .swizzles = cols % 32 == 0},
-                         &p->d_map);
+    /* Only a copy has rows that end within a run. It has room for whole sectors, which TMA stores far faster. */
+    const i32 n = wm_round_up(problem->n, problem->n % 8 ? 16 : 8);
+    return wm_driver_map(d, (wm_map_shape){groups, problem->m, n, 16, cols, .swizzles = cols % 32 == 0}, &p->d_map);
 }
 
 /* Maps an operand whose lines run across K. kernels/parts/tma_loader.h explains the form for groups of K. */

@@ -13,11 +13,12 @@ int32_t wm_arch_of_copies(const wm_call *call, const wm_step *step) {
                : 0;
 }
 
-/* TMA is fastest where a row starts on a line of the cache, which costs a long one little. A row of eight values or
- * more has room for whole runs of eight. */
-static i64 pitch_of(const wm_array *array) {
+/* TMA is fastest where a row is whole lines of the cache, which costs a long one little, and next with halves. A row of
+ * more than eight values has room for whole runs of eight, and whole sectors. */
+i64 wm_pitch_of_copy(const wm_array *array) {
     const i64 each = wm_type_bytes(array->view.type), bytes = array->sizes[3] * each;
-    const i64 unit = bytes >= 8 * LINE_BYTES ? LINE_BYTES : bytes > UNIT_BYTES ? 2 * UNIT_BYTES : UNIT_BYTES;
+    const i64 unit =
+        bytes >= 8 * LINE_BYTES ? LINE_BYTES : wm_power_of_two_for(wm_min((i32)bytes, LINE_BYTES / 2), UNIT_BYTES);
     return (bytes + unit - 1) / unit * unit / each;
 }
 
@@ -25,7 +26,7 @@ double wm_bytes_of_copy(const wm_array *array) {
     const i32 *s = array->sizes;
     const double each = wm_type_bytes(array->view.type);
     const bool is_too_long = wm_max(wm_max(s[0], s[1]), wm_max(s[2], s[3])) * each > LONGEST_LINE;
-    return is_too_long ? 2 * LARGEST_PADDED_COPY : (double)s[0] * s[1] * s[2] * (double)pitch_of(array) * each;
+    return is_too_long ? 2 * LARGEST_PADDED_COPY : (double)s[0] * s[1] * s[2] * (double)wm_pitch_of_copy(array) * each;
 }
 
 bool wm_takes_copies(const wm_call *call, double bytes, bool it_pays) {
@@ -37,7 +38,7 @@ bool wm_takes_copies(const wm_call *call, double bytes, bool it_pays) {
 /* As in any view, a dimension of size 1 has stride 0. */
 static wm_view take_room(wm_call *call, const wm_array *array) {
     const i32 *s = array->sizes;
-    const i64 row = pitch_of(array), scan = row * s[2], group = scan * s[1];
+    const i64 row = wm_pitch_of_copy(array), scan = row * s[2], group = scan * s[1];
     void *data = wm_take_scratch(call, ((i64)wm_bytes_of_copy(array) + 255) / 256 * 256);
     call->has_copies = true;
     return (wm_view){data, s[0] > 1 ? group : 0, s[2] > 1 ? row : 0, 1, array->view.type, true, s[1] > 1 ? scan : 0};
@@ -71,7 +72,8 @@ void wm_copy_results(wm_copies *copies, const i32 sizes[4], wm_step *step) {
     const bool of_bias = bias_is_odd && (of_c || copies->count || copies->call->copying == COPY_ALWAYS);
     const double bytes = of_d * wm_bytes_of_copy(&d) + of_c * wm_bytes_of_copy(&c) + of_bias * wm_bytes_of_copy(&bias);
     if ((of_d && !wm_has_lines(&d)) || bytes > LARGEST_COPY ||
-        !wm_takes_copies(copies->call, bytes, wm_pays_to_copy_results(p, of_d, of_c, bytes)))
+        !wm_takes_copies(copies->call, bytes,
+                         wm_pays_to_copy_results(p, of_d ? &g->d : NULL, of_c ? &g->c : NULL, bytes)))
         return;
     if (of_d) {
         copies->after.to = g->d;
@@ -94,7 +96,8 @@ void wm_add_copies(const wm_copies *copies) {
             wm_repack_params p = {0};
             for (i32 i = 0; i < copies->count; i++)
                 if (wm_type_bytes(copies->before[i].to.type) == bytes)
-                    wm_add_copy(&copies->before[i].from, &copies->before[i].to, true, &p);
+                    wm_add_copy(&copies->before[i].from, &copies->before[i].to,
+                                wm_pitch_of_copy(&copies->before[i].from), &p);
             if (p.count)
                 wm_add_step(call, &wm_repack_family, &p, sizeof p);
         }
@@ -104,7 +107,7 @@ void wm_add_copies(const wm_copies *copies) {
     }
     if (copies->after.to.type) {
         wm_repack_params p = {0};
-        wm_add_copy(&copies->after.from, &copies->after.to, false, &p);
+        wm_add_copy(&copies->after.from, &copies->after.to, 0, &p);
         wm_add_step(call, &wm_repack_family, &p, sizeof p);
     }
 }

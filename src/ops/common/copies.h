@@ -25,13 +25,16 @@ static inline bool wm_may_be_copied(i32 type) { return type != TYPE_FP32 && type
 /* The card that copies would be made for; 0 if the step may have none. */
 int32_t wm_arch_of_copies(const wm_call *call, const wm_step *step);
 
-/* What a copy takes: its columns are adjacent, and its rows padded. More than is ever taken if none can be made. */
+/* A copy's columns are adjacent, and its rows are padded with zeros to so many. */
+i64 wm_pitch_of_copy(const wm_array *array);
+
+/* More than is ever taken if none can be made. */
 double wm_bytes_of_copy(const wm_array *array);
 
 /* Whether copies of that size are to be made. */
 bool wm_takes_copies(const wm_call *call, double bytes, bool it_pays);
 
-/* Returns the view of a new copy. Its rows end in zeros, up to a whole vector. */
+/* Returns the view of a new copy. */
 wm_view wm_copy_of(wm_copies *copies, const wm_array *array);
 
 /* For a closed step that writes every element of d, whose sizes are given. */

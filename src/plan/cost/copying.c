@@ -1,33 +1,43 @@
-/* The constants are from timing calls both ways, on an H100 and an H200. Times are in microseconds. */
+/* The constants are from timing about 70 calls both ways, most on an H100. Times are in microseconds. */
 #include "plan/cost/copying.h"
 
-static double copying_us(i32 launches, double bytes) { return 1.3 * launches + bytes / 1.6e6; }
+static double copying_us(i32 launches, double bytes) { return 1.4 * launches + bytes / 1.6e6; }
 
-bool wm_pays_to_copy_operands(const wm_problem *p, bool a_is_odd, bool b_is_odd, bool gains_wgmma, double moved_bytes) {
+bool wm_pays_to_copy_operands(const wm_problem *p, bool a_is_odd, bool b_is_odd, double wgmma_fill,
+                              double moved_bytes) {
     const double rows = (double)p->groups * p->group_rows, depth = wm_group_depth(p);
     const double reached = fmin(p->groups, wm_rows_are_known(p) || p->layout == LAYOUT_MASKED ? p->groups : p->m);
     const double loads = depth * (a_is_odd * rows * wm_ceil_div(p->n, 192) +
                                   b_is_odd * reached * p->n * wm_ceil_div(p->group_rows, 128));
-    /* The shrink and expand kernels load odd rows at half the cost, and do not wait for each strip. */
+    /* The shrink and expand kernels load odd rows at half the cost. Only the broad kernel waits for each strip. */
     const bool is_thin = !p->conv && p->b.bits == 16 && (wm_min(p->group_rows, p->n) <= 32 || depth <= 64);
-    const double waits_us = loads > 0 && !is_thin ? fmin(4, 0.4 * wm_bytes_of(p->b, depth) / LINE_BYTES) : 0;
-    return loads * (is_thin ? 0.9e-6 : 1.6e-6) + waits_us + gains_wgmma * rows * p->n * depth / 110e6 >
-           copying_us(1, moved_bytes);
+    const double waits_us =
+        loads > 0 && !is_thin && !p->conv ? fmin(4, 0.4 * wm_bytes_of(p->b, depth) / (double)LINE_BYTES) : 0;
+    const double products_us = wgmma_fill > 0 ? 1 + rows * p->n * depth * 9e-9 * (2 - 1 / wgmma_fill) : 0;
+    return loads * (is_thin ? 0.9e-6 : 1.6e-6) + waits_us + products_us > copying_us(1, moved_bytes);
 }
 
-bool wm_pays_to_copy_results(const wm_problem *p, bool of_d, bool of_c, double moved_bytes) {
-    const double results = (double)p->groups * p->m * p->n;
-    return results * (of_d * (wm_is_16_bit(p->d_type) ? 4.2e-6 : 2e-6) + of_c * 3e-6) >
-           copying_us(of_d + of_c, moved_bytes);
+/* Eight lanes of a fragment have one column, so a matrix whose rows are adjacent is nearly as fast as its copy. */
+static double saved_us(const wm_view *view, double if_rows_are_odd) {
+    return !view ? 0 : view->row_stride == 1 ? 1.3e-6 : if_rows_are_odd;
 }
 
-bool wm_pays_to_pad(const wm_problem *p, bool of_a, i32 rest, bool adds_launch, double moved_bytes) {
+bool wm_pays_to_copy_results(const wm_problem *p, const wm_view *d, const wm_view *c, double moved_bytes) {
+    return (double)p->groups * p->m * p->n * (saved_us(d, 4.5e-6) + saved_us(c, 2.7e-6)) >
+           0.7 + copying_us(!!d + !!c, moved_bytes);
+}
+
+/* A line is slowest if it ends within a sector of 32 bytes. Every block loads the same lines of the filters, whose
+ * delay is otherwise hidden unless they are transposed, or each tap has only that line. */
+bool wm_pays_to_pad(const wm_problem *p, bool of_image, i32 rest, bool adds_launch, double moved_bytes) {
     const wm_conv *c = &p->conv->shape;
-    const bool is_wgrad = c->pass == PASS_WGRAD, is_image = of_a != is_wgrad;
+    const bool is_wgrad = c->pass == PASS_WGRAD, has_one_line = wm_bytes_of(p->b, c->pitch) <= (double)LINE_BYTES;
     const double taps = (double)(is_wgrad ? p->n : wm_group_depth(p)) / c->pitch;
     const double pixels = is_wgrad ? p->k : (double)p->groups * p->m;
-    const double lines = is_image   ? pixels * taps * wm_ceil_div(is_wgrad ? p->m : p->n, is_wgrad ? 128 : 256)
-                         : is_wgrad ? pixels * ceil(p->n / 192.0)
-                                    : p->n * taps * ceil(pixels / 192);
-    return lines * (is_image || rest % 32 == 0 ? 12e-6 : 40e-6) > copying_us(adds_launch, moved_bytes);
+    const double image_lines = pixels * taps * (is_wgrad ? wm_ceil_div(p->m, 128) : wm_ceil_div(p->n, 256));
+    const double tiles = ceil(pixels / 192);
+    const double saved = of_image                ? image_lines * (rest % 32 ? 19e-6 : 5e-6)
+                         : c->pass == PASS_DGRAD ? tiles * wm_group_depth(p) * 25e-6
+                                                 : tiles * taps * p->n * (rest % 32 ? 40e-6 : has_one_line * 15e-6);
+    return saved > copying_us(adds_launch, moved_bytes);
 }

@@ -3,11 +3,12 @@
 #pragma once
 #include "plan/problem.h"
 
-/* `moved_bytes` is the size of all the copies. An operand that is odd would be loaded an element at a time. */
-bool wm_pays_to_copy_operands(const wm_problem *p, bool a_is_odd, bool b_is_odd, bool gains_wgmma, double moved_bytes);
+/* `moved_bytes` is the size of all the copies. An operand that is odd would be loaded an element at a time. If the
+ * copies take TF32 from mma.sync to wgmma, `wgmma_fill` is the share of its products that are of use; else it is 0. */
+bool wm_pays_to_copy_operands(const wm_problem *p, bool a_is_odd, bool b_is_odd, double wgmma_fill, double moved_bytes);
 
-/* Of d, or c, or both. */
-bool wm_pays_to_copy_results(const wm_problem *p, bool of_d, bool of_c, double moved_bytes);
+/* `d` and `c` are NULL unless they would be copied. */
+bool wm_pays_to_copy_results(const wm_problem *p, const wm_view *d, const wm_view *c, double moved_bytes);
 
-/* Of a convolution's operand, whose channels end `rest` bytes into half a line. */
-bool wm_pays_to_pad(const wm_problem *p, bool of_a, i32 rest, bool adds_launch, double moved_bytes);
+/* Of a convolution's image, or else its filters, whose channels end `rest` bytes into half a line. */
+bool wm_pays_to_pad(const wm_problem *p, bool of_image, i32 rest, bool adds_launch, double moved_bytes);
