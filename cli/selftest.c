@@ -37,6 +37,7 @@ static const struct {
     {"portable:128x64", "conv2d-fprop" IMAGES},
     {"portable:128x64", "conv2d-dgrad" IMAGES},
     {"portable:128x64", "conv2d-wgrad" IMAGES},
+    {"portable:128x64", "conv2d-fprop --batch 4 --channels 45 --size 40 --k 45 --filter 3"}, /* on copies */
     {"shrink:16x16", "segment-gemm --m 40 --n 16 --k 2048 --groups 8"},
     {"shrink:32x24", "hc-prenorm --m 70 --n 24 --k 2048"},
     {"expand:16x256", "segment-gemm --m 40 --n 1024 --k 16 --groups 8"},

@@ -70,6 +70,12 @@ def test_single_pixels_of_a_few_channels_are_a_gemm(device, which):
     problem.run()
 
 
+def test_only_sm100_takes_transposed_fp8_weights_as_they_lie():
+    problem = Problem(Case("dense", (40,), 512, 1024, E4M3, scales="block", b_form="padded"), "cpu", exact=True)
+    for arch, size in {"sm_89": 512 * 1024, "sm_90a": 512 * 1024, "sm_100a": 0}.items():
+        assert warpmill.plans(warpmill.gemm, problem.a, problem.b, arch=arch, plan="general")[0].workspace_bytes == size
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [INT8, FP16, FP32, FP64], ids=str)
 def test_any_layout_is_copied_right(dtype):

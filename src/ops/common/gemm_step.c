@@ -173,6 +173,9 @@ static i32 best_order(const wm_problem *p, int32_t arch, bool of_a) {
     /* A group of K, or a segment of rows, may start anywhere in a line. */
     if (wm_groups_k(p->layout) && !wm_has_blocks(p->b))
         return bytes == 1 || order < ORDER_ODD_ALONG_K ? order : ORDER_ACROSS_K;
+    /* SM100's own kernel, which the planner may be allowed, transposes such weights. */
+    if (wm_has_tensor_memory(arch) && !of_a && order == ORDER_ACROSS_K && wm_has_blocks(p->b))
+        return order;
     const bool may_cross = (bytes == 2 || (bytes == 4 && arch != 90)) && (!of_a || wm_rows_are_aligned(p->layout));
     return may_cross ? order % ORDER_ODD_ALONG_K : ORDER_ALONG_K;
 }
