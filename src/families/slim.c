@@ -165,13 +165,18 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
 
 static double soft_max(double a, double b) { return pow(pow(a, 4) + pow(b, 4), 0.25); }
 
+/* A cluster lies within one GPC. These sizes of grid are inferred from where the times of an H100 and an H200 jump. */
+static double sms_in_clusters(const wm_device *device, i32 split) {
+    static const i32 OF_132[WM_LARGEST_CLUSTER] = {132, 132, 117, 120, 110, 102, 105, 120};
+    return device->sms * OF_132[split - 1] / 132.0;
+}
+
 /* In nanoseconds. Fitted to 53 shapes on an H200, within 5%, behind an ordinary kernel. */
 static void cost(const wm_problem *p, const wm_device *device, wm_plan *plan) {
     const slim_config *c = (const slim_config *)&plan->config;
     const wm_slim_spec spec = *(const wm_slim_spec *)plan->spec.values;
     const double blocks = (double)plan->workers * c->split, strips = strips_of(p, c), width = wm_slim_width(spec);
-    /* Clusters of three or more leave about a tenth of the SMs unused. */
-    const double each = ceil(blocks / (device->sms * (c->split > 2 ? 0.91 : 1))), rows = wm_min(p->m, c->box);
+    const double each = ceil(blocks / sms_in_clusters(device, c->split)), rows = wm_min(p->m, c->box);
     const i32 fitting = wm_fitting_blocks(device, plan->shared_bytes);
     const double waves = ceil(each / wm_min(fitting, resident_by_registers(spec)));
     const double turn_ns = waves * (213.0 / c->strips + 0.916 * width) / c->teams;

@@ -1,10 +1,11 @@
 """Replays the stored timings through the shipped cost model, so that a change to either cannot quietly spoil it."""
 
+import re
 import sys
 
 import numpy as np
 import pytest
-from programs import ROOT
+from programs import ROOT, cli
 
 sys.path.insert(0, str(ROOT / "bench"))
 
@@ -51,3 +52,12 @@ def test_the_unseen_layers_are_in_no_fit_of_short_calls():
 
     fitted = {layer_of(shape) for name in ("short_fp8", "short_gemm") for shape in Sweeps(name).shapes}
     assert not fitted & {layer_of(shape) for shape in Sweeps("unseen").shapes}
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(112, 1280, 20480), (104, 640, 12288), (56, 512, 10240), (128, 640, 10240)])
+def test_slim_is_not_chosen_with_more_clusters_than_fit_at_once(m, n, k):
+    """Such plans took up to 1.55 times as long as the best on an H100."""
+    text = cli(f"plan fp8-gemm --m {m} --n {n} --k {k}")
+    family, room, blocks = re.search(r"plan +(\w+):\S*room=(\d)\S*\nlaunch +(\d+) blocks", text).groups()
+    split = int(re.search(r"split=(\d)", text)[1])
+    assert family != "slim" or int(blocks) <= int(room) * {3: 117, 6: 102, 7: 105}.get(split, 132)
