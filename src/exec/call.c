@@ -75,6 +75,8 @@ wm_step *wm_add_step(wm_call *call, const wm_family *family, const void *params,
 
 void *wm_take_scratch(wm_call *call, int64_t bytes) {
     enum { ALIGNMENT = 256 };
+    if (call->sharing)
+        return call->take_shared(call->sharing, bytes);
     const int64_t offset = (call->scratch_bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
     const uintptr_t start = (uintptr_t)(call->device == WM_CPU ? call->host_scratch : call->workspace);
     call->scratch_bytes = offset + bytes;

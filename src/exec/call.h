@@ -29,6 +29,8 @@ typedef struct {
     /* What the steps hand on to each other lies at the start of that, or for the CPU, in the call's own memory. */
     void *host_scratch;
     int64_t scratch_bytes;
+    void *sharing; /* While a lowering sets this, `take_shared` places its scratch. */
+    void *(*take_shared)(void *sharing, int64_t bytes);
     i32 places, count;
     wm_config named[WM_MOST_PLACES]; /* with no family where options.plan names none */
     wm_step steps[WM_MOST_STEPS];
