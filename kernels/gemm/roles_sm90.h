@@ -3,6 +3,7 @@
 #pragma once
 #include "parts/channels.h"
 #include "parts/copiers.h"
+#include "parts/depth_gatherers.h"
 #include "parts/gatherers.h"
 #include "parts/im2col_loader.h"
 #include "parts/quantizer.h"
@@ -29,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(FRAME.threads, FRAME.resident)
 
     pipeline_init(&b);
     if (helper == 1 && elect_one()) {
-        if (!COPIES_B)
+        if (TMA_LOADS_B)
             tma_prefetch_map(&p.b_map);
         if (TMA_LOADS_A)
             tma_prefetch_map(&p.a_map);
@@ -56,6 +57,8 @@ extern "C" __global__ void __launch_bounds__(FRAME.threads, FRAME.resident)
                 SPEC.pass ? load_windows(&b) : load_operands(&b);
         } else if (helper == 2) {
             schedule_tiles(&b);
+        } else if constexpr (GATHERS && GROUPS_K) {
+            gather_depth(&b, helper == 1);
         } else if constexpr (GATHERS) {
             if (helper == 3 || GATHERERS == 2)
                 gather_rows(&b, GATHERERS == 2 && helper == 1);

@@ -40,7 +40,7 @@ WM_INLINE weight_box weight_box_of(const block *b, wm_tile tile) {
     enum { BOX_ROWS = PAIR == PAIR_DOWN ? TILE_N / 2 : TILE_N };
     const wm_sm90_params *p = b->p;
     const i32 row = tile.col + (PAIR == PAIR_DOWN ? b->rank * BOX_ROWS : 0), rows_left = p->gemm.schedule.n - row;
-    const i32 arriving = COPIES_B ? 0 : wm_max(0, wm_min(TILE_N, p->gemm.schedule.n - tile.col));
+    const i32 arriving = !TMA_LOADS_B ? 0 : wm_max(0, wm_min(TILE_N, p->gemm.schedule.n - tile.col));
     return {rows_left >= BOX_ROWS    ? &p->b_map
             : rows_left > 0 || !PAIR ? &p->b_end_map
                                      : nullptr,
@@ -154,7 +154,7 @@ WM_INLINE void load_operands(const block *b) {
         const strip_range strips = strips_of(b, tile);
         i32 first_to_load = strips.first;
         if (turn == 0) {
-            if (STARTS_EARLY && !COPIES_B)
+            if (STARTS_EARLY && TMA_LOADS_B)
                 first_to_load += fetch_weights_early(b, tile, box, strips);
             wait_for_previous_kernel();
         }
@@ -164,7 +164,7 @@ WM_INLINE void load_operands(const block *b) {
             if (MAY_CLAIM)
                 barrier_arrive_if(b->memory + NEAR_END_AT, strip == strips.last - CLAIM_STRIPS);
             barrier_expect(ring_full(b, r), (a_rows + B_BOXES * box.arriving) * LINE_BYTES);
-            if (!COPIES_B && strip >= first_to_load)
+            if (TMA_LOADS_B && strip >= first_to_load)
                 load_weights(b, tile, box, strip, r);
             if (TMA_LOADS_A)
                 load_activations(b, tile, a_rows, strip, r);

@@ -115,6 +115,14 @@ WM_INLINE void vector_load_if(bool condition, u32 to, const void *from) {
         : "memory");
 }
 
+/* As vector_load_or_zero, for lanes that read whole lines together. */
+WM_INLINE void line_load_or_zero(u32 to, const void *from, bool reads) {
+    asm volatile(
+        "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}" ::"r"(to),
+        "l"(from), "r"((u32)reads)
+        : "memory");
+}
+
 /* Keeps the barrier's phase open until this thread's word loads have landed. It uses up none of its arrivals. */
 WM_INLINE void word_loads_hold_if(bool condition, u32 barrier) {
     asm volatile(

@@ -10,7 +10,7 @@ WM_SPEC(wm_pipeline_spec, WM_TILED_FIELDS,
         uses_tmem,        /* its sums are in SM100's tensor memory */
         gate,             /* ACT_SILU, ... if b has the gates' rows and then the ups', and a tile takes half of each */
         gate_form,        /* GATE_ALONE, ...; but the tile of a GATE_GRADIENT is an ordinary one */
-        gathers,          /* the rows of a are named by an index */
+        gathers,          /* 1 if an index names the rows of a, or its places in a group of K; 2 if those of b */
         b_scale_rows,     /* that share a scale, unless each has its own */
         channel_type,     /* of the scales, if each is for a whole row of b */
         strip_parts,      /* blocks of scales in a strip: 1, 2 or 4 */

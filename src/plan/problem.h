@@ -48,7 +48,7 @@ typedef struct {
     i32 gate_form;        /* GATE_ALONE, ..., for that step */
     i32 has_deep_groups;  /* each group of K is two strips or more */
     i32 spared_sms;       /* of every SHARES_OF_SMS, for the next kernel to run beside it */
-    i32 unused;
+    i32 gathers_b;        /* For groups of K, ROWS_BY_INDEX names places in K: of a, or if this is 1, of b. */
 } wm_terms;
 
 typedef struct {

@@ -257,6 +257,14 @@ def test_the_workspace_is_bounded():
     assert backward_workspace(16, frozen=True) < 513 << 20  # The weights would take 1152 MiB.
 
 
+def test_scratch_may_lie_in_the_gradients():
+    """Nor are the tokens copied on Hopper. So of all the rows, only the gradients of the gates and ups need room."""
+    shapes = (16384, 2048), (128, 2 * 768, 2048), (128, 2048, 768), (16384, 8)
+    *layer, weights = (torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
+    plans = warpmill.plans(warpmill.moe, *layer, torch.empty(16384, 8).int(), weights, arch="sm_90a")
+    assert plans[-1].workspace_bytes < 1.01 * 16384 * 8 * (2 * 768) * 2
+
+
 def test_autocast(device):
     layer = make_layer(device)
     wide = layer | {name: layer[name].detach().float().requires_grad_() for name in ("x", "w1", "w2")}
@@ -337,6 +345,17 @@ def test_the_same_bits_every_time_and_in_a_graph(precision):
 )
 def test_plans(precision, plan):
     check_gradients(make_layer("cuda", **LARGE) | {"precision": precision, "plan": plan})
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("tile", ["128x256,pair=1", "128x256,pair=2", "64x64"])
+def test_gathered_rows_give_the_bits_of_copied_ones(tile):
+    """A tile of 192 rows cannot gather. Transposed weights swap the operands, and the last tiles are not whole."""
+    layer = make_layer("cuda", tokens=700, experts=9, hidden=448, inner=200)
+    for form in layer, with_transposed_weights(layer):
+        gathered = check_gradients(form | {"plan": f";;;broad:{tile};broad:{tile};"})
+        assert_same(gathered, gradients_of(warpmill.moe, form | {"plan": ";;;broad:192x128;broad:192x128;"}))
 
 
 @pytest.mark.gpu

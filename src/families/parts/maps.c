@@ -89,10 +89,10 @@ wm_status wm_bind_pipeline(const wm_step *step, const wm_plan *plan, i32 launch,
                                   frame.strip_depth / frame.b_boxes,
                                   true,
                                   .reads_ahead = c->ahead};
-    if (!wm_quantizes(problem) && !spec->a_by_threads && !spec->gathers)
+    if (!wm_quantizes(problem) && !spec->a_by_threads && spec->gathers != 1)
         WM_TRY(map_operand(problem, &p->gemm.a, spec->a_transposed * frame.square, a_shape, &p->a_map,
                            wm_rows_are_aligned(problem->layout) ? &p->a_end_map : NULL));
-    if (!spec->b_by_threads)
+    if (!spec->b_by_threads && spec->gathers != 2)
         WM_TRY(map_operand(problem, &p->gemm.b, spec->b_transposed * frame.square, b_shape, &p->b_map, &p->b_end_map));
     return spec->staging && !spec->gate
                ? wm_map_results(&p->gemm.d, wm_stacks_outputs(problem->layout) ? groups : 1, problem, plan, p)

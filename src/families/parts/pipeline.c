@@ -9,6 +9,14 @@ static bool may_split(const wm_problem *problem, bool splits_segments) {
            (wm_is_dense(problem->layout) || (splits_segments && wm_has_segments(problem->layout)));
 }
 
+/* A pair shares only what TMA loads. With gathered rows of a, even sharing b was slower. */
+static bool is_worth_pairing(const wm_problem *problem, const wm_pipeline_config *c) {
+    if (c->pair && problem->finds_rows &&
+        !(wm_groups_k(problem->layout) && c->pair == (problem->terms.gathers_b ? PAIR_ACROSS : PAIR_DOWN)))
+        return false;
+    return c->pair != PAIR_DOWN || problem->group_rows > c->tile_m / 2;
+}
+
 void wm_visit_variants(const wm_problem *problem, const wm_device *device, wm_config tile, bool splits_segments,
                        wm_visitor *visit, void *context) {
     static const i32 SPLITS[] = {2, 3, 4, 6, 8};
@@ -18,8 +26,8 @@ void wm_visit_variants(const wm_problem *problem, const wm_device *device, wm_co
     for (c->room = 1; c->room <= (is_large ? 1 : 4); c->room *= 2) {
         c->split = 1;
         c->resident = c->room;
-        for (c->pair = PAIR_NONE; c->pair <= (is_large && !problem->finds_rows ? PAIR_DOWN : PAIR_NONE); c->pair++)
-            if (c->pair != PAIR_DOWN || problem->group_rows > c->tile_m / 2)
+        for (c->pair = PAIR_NONE; c->pair <= (is_large ? PAIR_DOWN : PAIR_NONE); c->pair++)
+            if (is_worth_pairing(problem, c))
                 visit(context, &tile);
         c->pair = PAIR_NONE;
         for (size_t i = 0; may_split(problem, splits_segments) && i < WM_COUNT(SPLITS); i++) {
@@ -165,7 +173,7 @@ wm_pipeline_spec *wm_start_pipeline(const wm_problem *problem, wm_plan *plan) {
     wm_choose(&c->resident, c->room);
     wm_pipeline_spec *spec = wm_start_spec(problem, plan);
     spec->index_is_settled = problem->terms.index_is_settled;
-    spec->gathers = problem->finds_rows == ROWS_BY_INDEX;
+    spec->gathers = (problem->finds_rows == ROWS_BY_INDEX) + problem->terms.gathers_b;
     spec->channel_type = spec->col_scale_type;
     spec->col_scale_type = TYPE_NONE;
     spec->b_scale_rows = problem->b.block_rows > 1 ? wm_min(problem->b.block_rows, SCALE_BLOCK) : SCALE_BLOCK;

@@ -102,6 +102,13 @@ wm_status wm_add_weight_gradient(const wm_backward *b, i32 place, const wm_rows 
                                 b->depth,         .groups = c->experts, .terms.has_deep_groups = has_spans};
     wm_step *step = *gemm = add_gemm(b, place, problem, &down->turned, &along->turned,
                                      has_spans ? b->lists.span_offsets : b->dispatch.offsets);
-    return close_gemm(b, swaps ? across : given, b->x.flags & (place == PLACE_D_W2 ? WM_ADD_TO_D_W2 : WM_ADD_TO_D_W1),
-                      step);
+    WM_TRY(close_gemm(b, swaps ? across : given, b->x.flags & (place == PLACE_D_W2 ? WM_ADD_TO_D_W2 : WM_ADD_TO_D_W1),
+                      step));
+    if (down->source_of_row || along->source_of_row) {
+        step->problem.finds_rows = ROWS_BY_INDEX;
+        step->problem.terms.gathers_b = along->source_of_row != NULL;
+        step->problem.a_order = step->problem.b_order = ORDER_ACROSS_K;
+        step->params.gemm.a_rows = b->dispatch.token_of_row;
+    }
+    return WM_OK;
 }

@@ -65,9 +65,11 @@ static middle start_middle(const wm_backward *b) {
                  c->inner},
                 .is_quantized_at_once =
                     wm_quantizes_weights(c) && b->steps.is_on_gpu && is_usual_gate(b) && !(forms & FORM_PLAIN)};
+    wm_live(b->steps.call, PHASE_D_H, PHASE_D_W1);
     if (m.is_quantized_at_once) {
-        m.d_kept[0] = wm_take_forms(b, 2 * c->inner, forms & FORM_STRAIGHT);
-        m.d_kept[0].turned = wm_take_forms(b, 3 * c->inner, b->x.d_w2.type ? FORM_TURNED : forms & FORM_TURNED).turned;
+        m.d_kept[0] = wm_take_forms(b, 3 * c->inner, b->x.d_w2.type ? FORM_TURNED : forms & FORM_TURNED);
+        wm_live(b->steps.call, PHASE_D_H, PHASE_D_X);
+        m.d_kept[0].straight = wm_take_forms(b, 2 * c->inner, forms & FORM_STRAIGHT).straight;
     } else if (wants_d_h(b)) {
         m.gate.d_kept = wm_take_rows(b, b->type, wm_first_cols(c));
     }
@@ -91,9 +93,11 @@ static wm_status add_d_h(const wm_backward *b, const wm_rows *d_y, middle *m, wm
     const wm_layer *c = &b->steps.layer;
     wm_call *call = b->steps.call;
     wm_gate_gradient_params *p = &m->gate;
-    p->d_h = wm_take_rows(b, b->steps.sum_type, c->inner);
+    wm_live(call, PHASE_D_H, PHASE_D_W2);
     if (b->x.d_w2.type && !m->is_quantized_at_once)
         p->h = wm_take_rows(b, b->type, c->inner);
+    wm_live(call, PHASE_D_H, PHASE_D_H);
+    p->d_h = wm_take_rows(b, b->steps.sum_type, c->inner);
     if (wants_dots(b))
         p->dots = wm_take_scratch(call, (i64)wm_ceil_div(c->inner, DOT_COLS) * c->rows * 4);
     const wm_operand w2 = wm_add_transposed(b, &c->x.w2, NULL);
@@ -112,6 +116,7 @@ static wm_status add_d_h(const wm_backward *b, const wm_rows *d_y, middle *m, wm
 
 static void add_h(const wm_backward *b, middle *m) {
     const i32 inner = b->steps.layer.inner;
+    wm_live(b->steps.call, PHASE_D_H, PHASE_D_W2);
     if (m->is_quantized_at_once)
         wm_add_gradient_quantizer(b, &m->gate, m->d_kept);
     m->h = m->is_quantized_at_once ? wm_cols_of(m->d_kept[0], 2 * inner, inner)
@@ -144,93 +149,110 @@ static void add_routing_gradient(const wm_backward *b, wm_view rows, const float
     wm_add_step(b->steps.call, &wm_dot_rows_family, &p, sizeof p)->is_idle = !c->rows;
 }
 
-/* `gemm` gets the step for d_w2, if there is one. */
-static wm_status add_second_half(const wm_backward *b, const wm_rows *gathered, middle *m, wm_step **gemm) {
-    const wm_moe_backward_args *d = &b->x;
-    const bool reads_plain = d->d_bias2.type || (wants_dots(b) && b->steps.layer.x.bias2.type);
-    const unsigned forms = (d->d_w2.type ? FORM_TURNED : 0) | (reads_plain ? FORM_PLAIN : 0);
-    wm_step *for_d_h = NULL;
-    if (gathered->source_of_row)
-        WM_TRY(add_d_h(b, gathered, m, &for_d_h));
-    const bool copies_for_d_h = wants_d_h(b) && !for_d_h;
-    const wm_rows d_y =
-        wm_add_rows_of_tokens(b, &d->d_out, (wm_view){0}, forms | (copies_for_d_h ? FORM_STRAIGHT : 0), for_d_h);
-    if (copies_for_d_h)
-        WM_TRY(add_d_h(b, &d_y, m, &for_d_h));
-    if (for_d_h)
-        add_h(b, m);
-    if (wants_dots(b))
-        add_routing_gradient(b, d_y.plain, m->gate.dots);
-    add_bias_gradient(b, d_y.plain, b->lists.factor_of_row, &d->d_bias2);
-    return wm_add_weight_gradient(b, PLACE_D_W2, &d_y, &m->h, &d->d_w2, gemm);
-}
-
 static wm_view input_weights(const wm_backward *b) { return weighs_input(b) ? b->steps.slots.weights : (wm_view){0}; }
 
-static void add_first_operands(const wm_backward *b, middle *m, wm_step *beside) {
-    const wm_layer *c = &b->steps.layer;
+static void add_forms_of_d_kept(const wm_backward *b, middle *m) {
     const wm_rows whole = m->d_kept[0];
-    const unsigned forms = forms_of_d_kept(b);
-    const i32 cols = wm_first_cols(c) / parts_of(b);
-    for (i32 i = 0; wants_token_rows(b) && i < parts_of(b); i++)
-        m->w1[i] = wm_add_transposed(b, i ? &c->x.up : &c->x.w1, beside);
+    const i32 cols = wm_first_cols(&b->steps.layer) / parts_of(b);
+    wm_live(b->steps.call, PHASE_D_H, PHASE_D_W1);
     for (i32 i = 0; i < parts_of(b); i++)
-        m->d_kept[i] = m->is_quantized_at_once ? wm_cols_of(whole, i * cols, cols)
-                                               : wm_add_forms(b, wm_moved(m->gate.d_kept, (i64)i * cols), cols, forms);
+        m->d_kept[i] = m->is_quantized_at_once
+                           ? wm_cols_of(whole, i * cols, cols)
+                           : wm_add_forms(b, wm_moved(m->gate.d_kept, (i64)i * cols), cols, forms_of_d_kept(b));
 }
 
-/* `rows` is for the gradient of each slot's copy of its token. `latest` is the last GEMM so far, or NULL. */
-static wm_status add_first_half(const wm_backward *b, const middle *m, wm_view rows, wm_step *latest) {
+/* Back through the second GEMM and the gate. `d_y` gets the rows of d_out, if this has to copy them. */
+static wm_status add_first_phase(const wm_backward *b, const wm_rows *gathered, middle *m, wm_rows *d_y) {
     const wm_layer *c = &b->steps.layer;
     const wm_moe_backward_args *d = &b->x;
-    const wm_slots *slots = &b->steps.slots;
-    wm_call *call = b->steps.call;
     wm_step *gemm = NULL;
-    for (i32 i = 0; wants_token_rows(b) && i < parts_of(b); i++) {
-        WM_TRY(wm_add_products(b, PLACE_D_X, &m->d_kept[i], &m->w1[i], rows, i));
-        latest = &call->steps[call->count - 1];
-    }
-    const wm_rows x = wm_add_rows_of_tokens(b, &c->x.x, input_weights(b), forms_of_d_kept(b) & FORM_TURNED, latest);
+    if (gathered->source_of_row)
+        WM_TRY(add_d_h(b, gathered, m, &gemm));
+    const unsigned forms = (wants_d_h(b) && !gemm ? FORM_STRAIGHT : 0) |
+                           (d->d_bias2.type || (wants_dots(b) && c->x.bias2.type) ? FORM_PLAIN : 0);
+    wm_live(b->steps.call, PHASE_D_H, d->d_w2.type ? PHASE_D_W2 : PHASE_D_H);
+    if (forms)
+        *d_y = wm_add_rows_of_tokens(b, &d->d_out, (wm_view){0}, forms | (d->d_w2.type ? FORM_TURNED : 0), gemm);
+    if (forms & FORM_STRAIGHT)
+        WM_TRY(add_d_h(b, d_y, m, &gemm));
+    wm_live(b->steps.call, PHASE_D_H, PHASE_D_X);
+    for (i32 i = 0; wants_token_rows(b) && i < parts_of(b); i++)
+        m->w1[i] = wm_add_transposed(b, i ? &c->x.up : &c->x.w1, gemm);
+    if (gemm)
+        add_h(b, m);
+    if (wants_dots(b))
+        add_routing_gradient(b, d_y->plain, m->gate.dots);
+    add_bias_gradient(b, d_y->plain, b->lists.factor_of_row, &d->d_bias2);
     add_bias_gradient(b, m->gate.d_kept, NULL, &d->d_bias1);
-    for (i32 i = 0; i < parts_of(b); i++)
-        WM_TRY(wm_add_weight_gradient(b, PLACE_D_W1, &m->d_kept[i], &x, i ? &d->d_up : &d->d_w1, &gemm));
-    if (d->d_x.type) {
+    if (forms_of_d_kept(b))
+        add_forms_of_d_kept(b, m);
+    return WM_OK;
+}
+
+/* `rows` has the gradient of each slot's copy of its token. */
+static void add_token_gradients(const wm_backward *b, wm_view rows, wm_step *beside) {
+    const wm_layer *c = &b->steps.layer;
+    if (b->x.d_x.type) {
         const wm_combine_params p = {rows,
                                      input_weights(b),
-                                     wm_view_of(&d->d_x),
-                                     slots->row_of_slot,
-                                     slots->tokens,
+                                     wm_view_of(&b->x.d_x),
+                                     b->steps.slots.row_of_slot,
+                                     b->steps.slots.tokens,
                                      c->top_k,
                                      c->hidden,
                                      .factor = 1,
-                                     .is_beside = wm_make_room_beside(&b->steps, gemm, 2.25 * c->rows * c->hidden)};
+                                     .is_beside = wm_make_room_beside(&b->steps, beside, 2.25 * c->rows * c->hidden)};
         wm_add_step(b->steps.call, &wm_combine_family, &p, sizeof p)->is_idle = !p.tokens || !p.cols;
     }
-    if (d->d_topk_weights.type && weighs_input(b))
+    if (b->x.d_topk_weights.type && weighs_input(b))
         add_routing_gradient(b, rows, NULL);
+}
+
+/* The gradients of the weights come last, as the others' scratch may lie in them. */
+static wm_status add_phases(const wm_backward *b, const wm_rows *gathered) {
+    const wm_layer *c = &b->steps.layer;
+    const wm_moe_backward_args *d = &b->x;
+    wm_call *call = b->steps.call;
+    wm_step *for_d_x = NULL, *for_d_w2 = NULL, *for_d_w1 = NULL;
+    wm_rows d_y = {0};
+    wm_live(call, PHASE_D_X, PHASE_D_W2);
+    const wm_view rows = wm_take_rows(b, b->steps.sum_type, wants_token_rows(b) ? c->hidden : 0);
+    middle m = start_middle(b);
+    WM_TRY(add_first_phase(b, gathered, &m, &d_y));
+
+    wm_live(call, PHASE_D_X, PHASE_D_X);
+    for (i32 i = 0; wants_token_rows(b) && i < parts_of(b); i++) {
+        WM_TRY(wm_add_products(b, PLACE_D_X, &m.d_kept[i], &m.w1[i], rows, i));
+        for_d_x = &call->steps[call->count - 1];
+    }
+
+    wm_live(call, PHASE_D_W2, PHASE_D_W2);
+    if (d->d_w2.type && !d_y.turned.values.data.type)
+        d_y = wm_add_turned_tokens(b, PLACE_D_W2, &d->d_out, (wm_view){0}, for_d_x);
+    WM_TRY(wm_add_weight_gradient(b, PLACE_D_W2, &d_y, &m.h, &d->d_w2, &for_d_w2));
+    add_token_gradients(b, rows, for_d_w2);
+    if (!(forms_of_d_kept(b) & FORM_TURNED))
+        return WM_OK;
+
+    /* In FP8 the combine takes all the SMs that the GEMM can spare. */
+    wm_live(call, PHASE_D_W1, PHASE_D_W1);
+    const wm_rows x =
+        wm_add_turned_tokens(b, PLACE_D_W1, &c->x.x, input_weights(b), wm_quantizes_weights(c) ? NULL : for_d_w2);
+    for (i32 i = 0; i < parts_of(b); i++)
+        WM_TRY(wm_add_weight_gradient(b, PLACE_D_W1, &m.d_kept[i], &x, i ? &d->d_up : &d->d_w1, &for_d_w1));
     return WM_OK;
 }
 
 wm_status wm_lower_moe_backward(const void *args, wm_call *call) {
     wm_backward b = {.steps.call = call};
-    wm_step *for_d_w2 = NULL;
+    wm_shared_scratch scratch;
     WM_TRY(wm_check_moe_backward(args, &b));
     call->places = BACKWARD_PLACES;
     WM_TRY(wm_start_layer_steps(&b.steps));
     b.type = wm_is_fp8(b.steps.layer.x.w1.type) ? TYPE_BF16 : wm_product_type(&b.steps.layer);
     const wm_rows gathered = wm_add_lists(&b, gathers_d_out(&b));
-    middle m = start_middle(&b);
-
-    /* The tokens' rows are written once the second half has ended, so they share its scratch. */
-    const int64_t start = call->scratch_bytes;
-    const wm_view rows = wm_take_rows(&b, b.steps.sum_type, wants_token_rows(&b) ? b.steps.layer.hidden : 0);
-    const int64_t end = call->scratch_bytes;
-    call->scratch_bytes = start;
-    WM_TRY(add_second_half(&b, &gathered, &m, &for_d_w2));
-    call->scratch_bytes = call->scratch_bytes > end ? call->scratch_bytes : end;
-
-    if (!forms_of_d_kept(&b))
-        return WM_OK;
-    add_first_operands(&b, &m, for_d_w2);
-    return add_first_half(&b, &m, rows, for_d_w2);
+    wm_share_scratch(&b.x, call, &scratch);
+    const wm_status status = add_phases(&b, &gathered);
+    call->sharing = NULL;
+    return status;
 }

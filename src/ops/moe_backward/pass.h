@@ -1,6 +1,7 @@
 /* What the files that lower wm_moe_backward share. */
 #pragma once
 #include "ops/moe/in_fp8.h"
+#include "ops/moe_backward/scratch.h"
 
 /* The places of its GEMMs in a plan, by what each gives. */
 enum { PLACE_D_H, PLACE_D_W2, PLACE_D_W1, PLACE_D_X, BACKWARD_PLACES };
@@ -25,7 +26,7 @@ typedef struct {
     wm_view plain; /* in 16 bits */
     wm_operand straight, turned;
     i32 cols;
-    const i32 *source_of_row; /* if `straight` has only a row for each token, for a GEMM to gather */
+    const i32 *source_of_row; /* if the forms have only a row for each token, for a GEMM to gather */
 } wm_rows;
 
 enum { FORM_PLAIN = 1, FORM_STRAIGHT = 2, FORM_TURNED = 4 };
@@ -53,6 +54,10 @@ wm_rows wm_add_forms(const wm_backward *b, wm_view plain, i32 cols, unsigned for
 /* Of tokens, each times its weight if `weights` is given. `beside` is optional. */
 wm_rows wm_add_rows_of_tokens(const wm_backward *b, const wm_tensor *tokens, wm_view weights, unsigned forms,
                               wm_step *beside);
+
+/* The same, only turned, for the gradient of weights in that place. Its GEMM gathers them if it can. */
+wm_rows wm_add_turned_tokens(const wm_backward *b, i32 place, const wm_tensor *tokens, wm_view weights,
+                             wm_step *beside);
 
 /* Columns `first` on, where that is a multiple of 128 if they are in FP8. */
 wm_rows wm_cols_of(wm_rows rows, i32 first, i32 cols);

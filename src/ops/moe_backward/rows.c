@@ -105,6 +105,8 @@ wm_rows wm_add_rows_of_tokens(const wm_backward *b, const wm_tensor *tokens, wm_
     if (!forms)
         return (wm_rows){.cols = c->hidden};
     const bool is_beside = wm_make_room_beside(&b->steps, beside, 2.5 * c->rows * c->hidden);
+    if (is_beside)
+        wm_live_earlier(b->steps.call);
     if (wm_quantizes_weights(c) && !(forms & FORM_PLAIN) && !weights.type && tokens->rank == 2 &&
         from.type == TYPE_BF16) {
         const wm_rows rows = wm_take_forms(b, c->hidden, forms);
@@ -126,6 +128,26 @@ wm_rows wm_add_rows_of_tokens(const wm_backward *b, const wm_tensor *tokens, wm_
                                 .is_beside = is_beside};
     wm_add_step(b->steps.call, &wm_spread_family, &p, sizeof p)->is_idle = !c->rows || !c->hidden;
     return wm_add_forms(b, p.rows, c->hidden, forms);
+}
+
+/* The GEMM's other operand must then come by TMA, the ups' half of it too. Gathering slows a GEMM by nearly a tenth,
+ * which is more than the copy costs once that operand is wide. */
+static bool gathers_along_k(const wm_backward *b, i32 place, const wm_tensor *tokens) {
+    const wm_layer *c = &b->steps.layer;
+    if ((place == PLACE_D_W2 ? c->inner : wm_first_cols(c)) > 2048)
+        return false;
+    return b->steps.is_on_hopper && !wm_quantizes_weights(c) && wm_allows_gathering(&b->steps.call->named[place]) &&
+           c->rows && c->inner && c->inner % 8 == 0 && tokens->rank == 2 && tokens->type == b->type &&
+           wm_has_whole_strips(tokens) && wm_view_of(tokens).row_stride <= INT32_MAX;
+}
+
+wm_rows wm_add_turned_tokens(const wm_backward *b, i32 place, const wm_tensor *tokens, wm_view weights,
+                             wm_step *beside) {
+    if (weights.type || !gathers_along_k(b, place, tokens))
+        return wm_add_rows_of_tokens(b, tokens, weights, FORM_TURNED, beside);
+    wm_rows rows = wm_add_forms(b, wm_view_of(tokens), b->steps.layer.hidden, FORM_TURNED);
+    rows.source_of_row = b->dispatch.token_of_row;
+    return rows;
 }
 
 static void move_if_there(wm_view *view, i64 elements) { *view = view->type ? wm_moved(*view, elements) : *view; }
