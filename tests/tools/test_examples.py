@@ -32,11 +32,19 @@ def test_fp8_weights_without_scales_are_refused(tmp_path):
     assert "no up.weight_scale_inv" in run(sys.executable, EXAMPLE, tmp_path / "model.safetensors", status=1)
 
 
-def test_three_ways_of_training_agree(device, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", f"train --device {device} --steps 2 --batch 1 --layers 1 --rate 0.05".split())
-    assert runpy.run_path(ROOT / "examples/train_moe.py")["main"]() == 0
-    losses = re.findall(r"from (\S+) to (\S+)", capsys.readouterr().out)
-    assert [float(last) < 0.98 * float(first) for first, last in losses] == [True] * 3
+def test_three_ways_of_training_agree_and_repeat(device, monkeypatch, capsys, request, tmp_path):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    example, curves = runpy.run_path(ROOT / "examples/train_moe.py"), set()
+    (tmp_path / "text").write_bytes(example["manual"]()[: example["STRETCH"]])
+    flags = f"--device {device} --steps 2 --batch 1 --layers 1 --text {tmp_path}/text --losses {tmp_path}/losses"
+    monkeypatch.setattr(sys, "argv", ["train", *flags.split()])
+    for _ in range(2 if device == "cuda" else 1):
+        assert example["main"]() == 0
+        losses = re.findall(r"from (\S+) to (\S+)", capsys.readouterr().out)
+        assert [float(last) < 0.98 * float(first) for first, last in losses] == [True] * 3
+        curves.add((tmp_path / "losses").read_text())
+    assert len(curves) == 1
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of("python", page)])
