@@ -49,6 +49,7 @@ typedef struct {
     i32 has_deep_groups;  /* each group of K is two strips or more */
     i32 spared_sms;       /* of every SHARES_OF_SMS, for the next kernel to run beside it */
     i32 gathers_b;        /* For groups of K, ROWS_BY_INDEX names places in K: of a, or if this is 1, of b. */
+    i32 is_training, unused;
 } wm_terms;
 
 typedef struct {

@@ -237,6 +237,13 @@ const char *wm_complete_gating(const wm_problem *problem, const wm_device *devic
     return fault;
 }
 
+/* The cost model expects uneven groups, but training keeps them even. Wide tiles that share their rows were then 3 to
+ * 15% faster than its choice, while a group's weights fitted in L2. */
+static bool suits_training(const wm_problem *p, const wm_config *c) {
+    return p->terms.is_training && !wm_groups_k(p->layout) && p->group_rows >= 512 && c->pair == PAIR_ACROSS &&
+           c->tile_n == 256 && wm_bytes_of(p->b, (double)p->n * p->k) <= 32e6;
+}
+
 /* The gate takes about as long as the stores that it saves. */
 void wm_cost_as_ungated(const wm_problem *problem, const wm_device *device,
                         void (*cost)(const wm_problem *, const wm_device *, wm_plan *), wm_plan *plan) {
@@ -248,7 +255,7 @@ void wm_cost_as_ungated(const wm_problem *problem, const wm_device *device,
         fit_memory(problem, device, &twin);
     }
     cost(problem, device, &twin);
-    plan->estimated_us = twin.estimated_us;
+    plan->estimated_us = twin.estimated_us * (suits_training(problem, &plan->config) ? 0.9 : 1);
     plan->reason = twin.reason;
 }
 

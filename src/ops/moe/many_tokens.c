@@ -140,6 +140,7 @@ static wm_status close_gemm(const lowering *l, const operand *a, wm_view d, wm_s
     step->is_idle = wm_is_empty(p);
     g->gaps = is_second && c->is_masked ? g->gaps : GAPS_UNUSED;
     p->groups_share_b = false;
+    p->terms.is_training = c->x.kept.type != WM_NONE;
     p->terms.index_is_settled = p->terms.constant_weights =
         (is_second && c->inner && !l->steps->w2_quantizer) || l->has_fp8_rows;
     /* The caller's word covers the scales that it gave, not those that are made here. */

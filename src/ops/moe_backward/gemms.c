@@ -29,6 +29,7 @@ static wm_status close_gemm(const wm_backward *b, wm_view d, bool adds, wm_step 
     WM_TRY(wm_close_gemm(b->steps.call, wm_expected_rows(c), false, step));
     step->params.gemm.gaps = GAPS_UNUSED;
     step->is_idle = wm_is_empty(&step->problem);
+    terms->is_training = true;
     /* The caller's word covers neither the weights nor the scales that are made here. */
     terms->constant_weights = false;
     terms->power_of_two_scales &= (c->x.flags & WM_POWER_OF_TWO_SCALES) != 0;
