@@ -139,6 +139,9 @@ def moe(
     says whether those were quantised "apart" or "together". docs/moe.md describes the rest, and
     docs/training.md the gradients.
     """
+    if _torch.has_default_device():
+        given = dict(locals())
+        return _torch.without_default_device(moe, **given.pop("settings"), **given)  # type: ignore[no-any-return]
     if limit == 0:
         raise ValueError("limit is 0: it must be positive, or None")
     gate, up = _halves_of(w1, w2)

@@ -265,6 +265,18 @@ def test_scratch_may_lie_in_the_gradients():
     assert plans[-1].workspace_bytes < 1.01 * 16384 * 8 * (2 * 768) * 2
 
 
+def test_a_default_device_and_the_grad_mode_outlast_a_call():
+    layer = make_layer("cpu")
+    with torch.device("meta"):
+        out = warpmill.moe(**layer, sm_budget=1)
+        with pytest.raises(ValueError, match="topk_ids"):
+            warpmill.moe(**layer | {"topk_ids": layer["topk_ids"] + 9})
+        assert torch.empty(1).is_meta
+    assert torch.is_grad_enabled()
+    assert out.requires_grad
+    assert torch.equal(out, warpmill.moe(**layer))
+
+
 def test_autocast(device):
     layer = make_layer(device)
     wide = layer | {name: layer[name].detach().float().requires_grad_() for name in ("x", "w1", "w2")}

@@ -20,6 +20,8 @@ tensor_type: Any = ()
 torch: Any = None
 in_dynamo: Callable[[], bool] = bool
 autocasts: Callable[[], bool] = bool
+has_default_device: Callable[[], bool] = bool
+without_default_device: Any = None
 _operators: Any = None
 
 
@@ -29,7 +31,8 @@ def library() -> Any:
 
 
 def attach() -> None:
-    global torch, tensor_type, in_dynamo, autocasts, _operators
+    global torch, tensor_type, in_dynamo, autocasts, has_default_device, without_default_device, _operators
+    from warpmill._torch.eager import has_default_device, without_default_device
     from warpmill._torch.operators import AS_EXTENSION
 
     torch = sys.modules["torch"]

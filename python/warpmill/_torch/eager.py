@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad as forward_ad
 from torch.nn import Parameter
+from torch.utils._device import DeviceContext
 
 WATCHERS = torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled, torch._C._is_tracing
 """If any of these answers yes, something on this thread wants to see every operator."""
@@ -30,6 +33,23 @@ increment_version = torch._C._increment_version if torch.__version__ >= "2.5" el
 
 def is_watched() -> bool:
     return any(watcher() for watcher in WATCHERS) or torch._C._are_functorch_transforms_active()
+
+
+def has_default_device() -> bool:
+    """Whether that is all that watches torch's functions. It concerns only new tensors, but slows every attribute."""
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and torch._C._len_torch_function_stack() == 1
+        and type(torch._C._get_function_stack_at(0)) is DeviceContext
+    )
+
+
+def without_default_device(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    mode = torch._C._pop_torch_function_stack()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch._C._push_on_torch_function_stack(mode)
 
 
 def has_own_dispatch(kind: type[Tensor]) -> bool:

@@ -68,7 +68,11 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: dict[str, Any], *tensors: Tensor) -> Tensor:
         fields = call["numbers"] | dict(zip(call["names"], tensors, strict=True))
-        out, kept = _forward(call["options"][0], fields | call["status"], call["result"], call["kept_cols"])
+        out, kept = (
+            call["launched"].pop()
+            if call["launched"]
+            else _forward(call["options"][0], fields | call["status"], call["result"], call["kept_cols"])
+        )
         ctx.save_for_backward(kept, *tensors)
         ctx.call = call
         return out
@@ -184,6 +188,14 @@ def differentiably(
         result = (fields["x"].shape[0], 1, shape[-1]), dtype
     if "logits" in fields:
         _route(options, fields)
+    passes, sums, launched = _with_plans(options), _sums_of(accumulate_into, fields), []
+    if not inquiry and not torch.compiler.is_dynamo_compiling():
+        # An idle GPU should not wait while autograd takes its notes.
+        torch._C._set_grad_enabled(False)
+        try:
+            launched.append(_forward(passes[0], fields, result, kept_cols))
+        finally:
+            torch._C._set_grad_enabled(True)
     status = {"status": fields.pop("status")} if "status" in fields else {}
     names = tuple(
         [
@@ -193,13 +205,14 @@ def differentiably(
         ]
     )
     call = {
-        "options": _with_plans(options),
+        "options": passes,
         "names": names,
         "numbers": {name: value for name, value in fields.items() if name not in names},
         "status": status,
         "result": result,
         "kept_cols": kept_cols,
-        "sums": _sums_of(accumulate_into, fields),
+        "sums": sums,
+        "launched": launched,
     }
     if inquiry:
         unwritten = _inquire(call, fields)

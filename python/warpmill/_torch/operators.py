@@ -13,7 +13,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._device import DeviceContext
 
 from warpmill import _core
 from warpmill._torch import backward, eager, gemm_gradients, no_gradient, route_gradients
@@ -91,12 +90,8 @@ AS_EXTENSION = SimpleNamespace(**{name: functools.partial(_call, name) for name 
 
 def divert(name: str, options: Options, given: dict[str, Any]) -> None:
     """The extension calls this with what is not plain and eager."""
-    if torch._C._len_torch_function_stack() == 1 and type(torch._C._get_function_stack_at(0)) is DeviceContext:
-        default_device = torch._C._pop_torch_function_stack()  # It concerns only new tensors.
-        try:
-            return getattr(_core, name)(options, **given)  # type: ignore[no-any-return]
-        finally:
-            torch._C._push_on_torch_function_stack(default_device)
+    if eager.has_default_device():
+        return eager.without_default_device(getattr(_core, name), options, **given)  # type: ignore[no-any-return]
     if torch._C._is_tracing():
         raise NotImplementedError(f"torch.jit.trace cannot record warpmill.{name}: use torch.export")
     fields = _unpaired(name, given)
