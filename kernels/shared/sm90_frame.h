@@ -106,7 +106,7 @@ WM_CONSTEXPR i32 wm_consumer_registers(wm_pipeline_spec spec, wm_sm90_frame s) {
         return sums + 72; /* It also holds a strip of a, widened. */
     if (wm_is_fp8(spec.b_type))
         return (s.pieces + 1) * sums + other;
-    return sums + s.defers_stores * sums / 2 + other;
+    return sums + s.defers_stores * sums / 2 + other + (spec.gate_form == GATE_GRADIENT && sums <= 64 ? 32 : 0);
 }
 
 /* Whether its workers claim their tiles, if they are given a counter. */
