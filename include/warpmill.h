@@ -546,7 +546,10 @@ enum {
  * quantising count as the identity.
  *
  * An expert with no tokens gets zeros, and so does a skipped choice. An id that is out of range gives NaN for its token
- * and its choice. T * top_k may not pass 2^30. */
+ * and its choice. T * top_k may not pass 2^30.
+ *
+ * d_w1 and d_w2 hold scratch until they are written, if they have no gaps and are not added to. So the workspace
+ * depends on them, and may fall as T grows: ask for each call's. */
 typedef struct {
     uint32_t struct_size;
     uint32_t flags;

@@ -137,7 +137,7 @@ static bool gathers_along_k(const wm_backward *b, i32 place, const wm_tensor *to
     if ((place == PLACE_D_W2 ? c->inner : wm_first_cols(c)) > 2048)
         return false;
     return b->steps.is_on_hopper && !wm_quantizes_weights(c) && wm_allows_gathering(&b->steps.call->named[place]) &&
-           c->rows && c->inner && c->inner % 8 == 0 && tokens->rank == 2 && tokens->type == b->type &&
+           c->rows && c->experts && c->inner && c->inner % 8 == 0 && tokens->rank == 2 && tokens->type == b->type &&
            wm_has_whole_strips(tokens) && wm_view_of(tokens).row_stride <= INT32_MAX;
 }
 

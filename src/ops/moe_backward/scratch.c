@@ -31,7 +31,8 @@ static i64 first_gap(const wm_shared_scratch *s, i32 room, i64 bytes) {
 static void *take_piece(void *sharing, int64_t bytes) {
     wm_shared_scratch *s = sharing;
     i32 room = 0;
-    while (s->phases & ~s->rooms[room].phases || first_gap(s, room, bytes) + bytes > s->rooms[room].bytes)
+    while (room < ROOMS - 1 &&
+           (s->phases & ~s->rooms[room].phases || first_gap(s, room, bytes) + bytes > s->rooms[room].bytes))
         room++;
     const i64 at = first_gap(s, room, bytes), end = s->unshared_bytes + at + bytes;
     s->pieces[s->count++] = (wm_piece){at, at + bytes, s->phases, room};
@@ -41,7 +42,7 @@ static void *take_piece(void *sharing, int64_t bytes) {
 }
 
 void wm_share_scratch(const wm_moe_backward_args *args, wm_call *call, wm_shared_scratch *s) {
-    const wm_room rest = {(uintptr_t)wm_take_scratch(call, 0), INT64_MAX, ~0U};
+    const wm_room rest = {.start = (uintptr_t)wm_take_scratch(call, 0)};
     *s = (wm_shared_scratch){call,
                              .rooms = {room_in(&args->d_w1, args->flags & WM_ADD_TO_D_W1, PHASE_D_W1),
                                        room_in(&args->d_w2, args->flags & WM_ADD_TO_D_W2, PHASE_D_W2), rest},

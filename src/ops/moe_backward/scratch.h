@@ -5,7 +5,7 @@
 
 /* A phase is a GEMM with the steps around it. They run in this order, and each has a bit. */
 enum { PHASE_D_H = 1, PHASE_D_X = 2, PHASE_D_W2 = 4, PHASE_D_W1 = 8 };
-enum { ROOMS = 3, MOST_PIECES = 48 };
+enum { ROOMS = 3, MOST_PIECES = 64 }; /* A pass takes about half as many, whatever its sizes. */
 
 typedef struct {
     uintptr_t start;
@@ -22,7 +22,7 @@ typedef struct {
 typedef struct {
     wm_call *call;
     u32 phases;           /* of what is taken next */
-    wm_room rooms[ROOMS]; /* The last is the rest of the workspace. */
+    wm_room rooms[ROOMS]; /* The last is the rest of the workspace, and takes any piece. */
     i64 unshared_bytes;   /* of the workspace, before that */
     i32 count;
     wm_piece pieces[MOST_PIECES];
