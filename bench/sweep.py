@@ -18,6 +18,7 @@ from problems import Problem, Shape
 from stored_sweeps import keeps_k_whole
 from timing import Sprints, race
 
+NOT_FITTED = ("general", "slim", "share")  # These families have only a formula.
 # N x K of the linear layers of DeepSeek-V3 and V4, Kimi K2, GLM, Qwen3 and MiniMax, some split over 4 or 8 GPUs.
 LINEAR = [
     (2112, 7168), (576, 7168), (24576, 1536), (3072, 1536), (32768, 512), (4096, 512), (7168, 16384), (7168, 2048),
@@ -228,7 +229,7 @@ def main():
             if options.grouped and shape.groups == 1:
                 continue
             problem = problem_of(shape)
-            plans = [plan for plan in problem.plans() if not plan.name.startswith("general")]
+            plans = [plan for plan in problem.plans() if not plan.name.startswith(NOT_FITTED)]
             if options.short:
                 names = short_list(plans, options.plans, blur)
                 list(compilers.map(problem.compile, names))
