@@ -137,7 +137,7 @@ def loss_of(networks, owner, traits, shape_of, error, excess, matters):
     return total(own**2 * matters).mean() + 0.1 * (shared**2).mean() + 0.02 * regret.mean()
 
 
-def fit_networks(sweeps, times, estimates, traits, owner, used, steps=6000):
+def fit_networks(sweeps, times, estimates, traits, owner, used, steps):
     traits, shape_of = torch.tensor(traits), torch.tensor(sweeps.shape_of)
     columns = torch.tensor(np.stack([estimates - times, sweeps.excess(times), sweeps.importance(times)])).float()
     is_seen = torch.tensor(used)[shape_of]
@@ -158,12 +158,12 @@ def fit_networks(sweeps, times, estimates, traits, owner, used, steps=6000):
     return networks
 
 
-def fit(sweeps, start, used, families):
+def fit(sweeps, start, used, families, steps):
     owner = torch.tensor([next(i for i, own in enumerate(families) if name.startswith(own)) for name in sweeps.names])
     times = targets(sweeps, sweeps.formula(start)[1], owner, used)
     weights = fit_formula(sweeps, times, start, used)
     estimates, traits = sweeps.formula(weights)
-    networks = fit_networks(sweeps, times, estimates, traits, owner, used)
+    networks = fit_networks(sweeps, times, estimates, traits, owner, used, steps)
     correction = log_factor(votes_of(networks, owner, torch.tensor(traits)).mean(1)).detach().numpy()
     return weights, networks, estimates, estimates + correction
 
@@ -183,17 +183,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("operations", choices=COLUMNS)
     parser.add_argument("--folds", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=6000, help="of training each network")
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
     sweeps, columns, named = Sweeps(options.operations), COLUMNS[options.operations], NETWORKS[options.operations]
     start = np.array([value for column in columns for value in column.read()])
     if options.folds:
         fold_of = np.array([zlib.crc32(layer_of(s).encode()) % options.folds for s in sweeps.shapes])
-        fits = [fit(sweeps, start, fold_of != fold, named.values()) for fold in range(options.folds)]
+        fits = [fit(sweeps, start, fold_of != fold, named.values(), options.steps) for fold in range(options.folds)]
         for title, which in ("Unseen shapes, formula alone", 2), ("Unseen shapes", 3):
             report(title, sweeps, np.choose(fold_of[sweeps.shape_of], [result[which] for result in fits]))
     if options.write:
-        weights, networks, _, estimates = fit(sweeps, start, np.ones(len(sweeps.shapes), bool), named.values())
+        weights, networks, _, estimates = fit(
+            sweeps, start, np.ones(len(sweeps.shapes), bool), named.values(), options.steps
+        )
         report("Fitted shapes", sweeps, estimates)
         values = iter(weights)
         for column in columns:

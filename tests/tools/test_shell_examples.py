@@ -19,7 +19,7 @@ CHANGES = {
     "/usr/local": "prefix",
     "suite.py results.json": "suite.py results.json --only bf16_dense conv2d",
     "sweep.py": "sweep.py --every 50 --plans 4",
-    "fit_cost.py": "fit_cost.py --folds 0",
+    "fit_cost.py": "fit_cost.py --folds 0 --steps 100",
 }
 # Files that a page's commands must write.
 RESULTS = {
