@@ -237,8 +237,8 @@ const char *wm_complete_gating(const wm_problem *problem, const wm_device *devic
     return fault;
 }
 
-/* The cost model expects uneven groups, but training keeps them even. Wide tiles that share their rows were then 3 to
- * 15% faster than its choice, while a group's weights fitted in L2. */
+/* The cost model expects uneven groups, but training keeps them even. On an H100, wide tiles that share their rows
+ * were then up to 15% faster than its choice, while a group's weights fitted in L2. */
 static bool suits_training(const wm_problem *p, const wm_config *c) {
     return p->terms.is_training && !wm_groups_k(p->layout) && p->group_rows >= 512 && c->pair == PAIR_ACROSS &&
            c->tile_n == 256 && wm_bytes_of(p->b, (double)p->n * p->k) <= 32e6;
