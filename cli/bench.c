@@ -21,7 +21,8 @@ static wm_status bench(workload *w, void *context) {
         for (i32 place = 0; place < wm_max(1, w->on_host.places); place++) {
             wm_plan_info plan;
             WM_TRY(plan_workload(w, place, &plan));
-            printf("plan     %s%s\n", plan.name, plan.tuned ? " (tuned)" : "");
+            if (*plan.name)
+                printf("plan     %s%s\n", plan.name, plan.tuned ? " (tuned)" : "");
         }
     } else {
         printf("device   CPU, %d threads\n", wm_cpu_count());

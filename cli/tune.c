@@ -100,7 +100,7 @@ static wm_status tune(workload *w, void *context) {
         wm_plan_info *plans = NULL;
         size_t count = 0;
         status = wm_list_place(&r->call, NULL, r->place, &plans, &count);
-        if (status == WM_OK)
+        if (status == WM_OK && count)
             status = run_race(r, plans, count);
         free(plans);
     }

@@ -307,7 +307,7 @@ wm_status plan_workload(workload *w, i32 place, wm_plan_info *plan) {
     WM_TRY(lower_workload(w, &call));
     const wm_status status = wm_list_place(&call, NULL, place, &plans, &count);
     if (status == WM_OK)
-        *plan = *plans;
+        *plan = count ? *plans : (wm_plan_info){0}; /* An earlier place may do the work of this one. */
     free(plans);
     WM_TRY(status);
     if (plan->workspace_bytes <= w->run.workspace_bytes)

@@ -769,7 +769,8 @@ WM_API wm_status wm_prenorm_gemm_plans(const wm_prenorm_gemm_args *args, const w
                                        wm_plan_info *plans, size_t capacity, size_t *count);
 WM_API wm_status wm_conv2d_plans(const wm_conv2d_args *args, const wm_options *options, const char *arch,
                                  wm_plan_info *plans, size_t capacity, size_t *count);
-/* Lists the first GEMM's as "NAME;", and then the second's as ";NAME". */
+/* Lists the first GEMM's as "NAME;", and then the second's as ";NAME". Where one kernel does both, the reason
+ * of the second's first plan says so. */
 WM_API wm_status wm_moe_plans(const wm_moe_args *args, const wm_options *options, const char *arch, wm_plan_info *plans,
                               size_t capacity, size_t *count);
 WM_API wm_status wm_moe_backward_plans(const wm_moe_backward_args *args, const wm_options *options, const char *arch,

@@ -17,6 +17,12 @@ WM_INLINE void store_vector_if(bool condition, void *to, uint4 v, bool is_read_s
                  : "memory");
 }
 
+WM_INLINE void store_pair_if(bool condition, void *to, u32 low, u32 high) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.L1::no_allocate.v2.u32 [%0], {%1, %2};}" ::"l"(to),
+                 "r"(low), "r"(high), "r"((u32)condition)
+                 : "memory");
+}
+
 /* Sixteen bytes, which pass L1 by. */
 WM_INLINE void store_repeated(void *to, u32 word) {
     asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1, %1, %1, %1};" ::"l"(to), "r"(word) : "memory");

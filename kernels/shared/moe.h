@@ -54,9 +54,10 @@ typedef struct {
     i32 is_stable;
     /* If it is not 0, an earlier step has counted each expert's slots in each batch of so many, for a stable sort. */
     i32 batch_slots;
-    i32 *counts; /* [batches, experts] */
+    i32 *counts;   /* [batches, experts] */
+    u32 *counters; /* optional: one more than the segments, which it clears for a later step */
 } wm_dispatch_params;
-WM_STATIC_ASSERT(sizeof(wm_dispatch_params) == 440, "host and device layouts differ");
+WM_STATIC_ASSERT(sizeof(wm_dispatch_params) == 448, "host and device layouts differ");
 
 /* For the first counts[g] rows of each group. With pairs, `from` has twice the columns. */
 typedef struct {

@@ -29,7 +29,9 @@ static wm_plan_info describe(const wm_call *call, i32 place, const wm_plan *plan
     return info;
 }
 
-wm_status wm_list_place(const wm_call *call, const char *arch, i32 place, wm_plan_info **plans, size_t *count) {
+/* With `lists_spared`, a GEMM has its plans even if the kernel before it does its work. */
+static wm_status list_place(const wm_call *call, const char *arch, i32 place, bool lists_spared, wm_plan_info **plans,
+                            size_t *count) {
     const wm_step *step = wm_step_in_place(call, place);
     wm_target target;
     wm_plan all[WM_MOST_STEPS], *chosen = &all[step - call->steps], *others = NULL;
@@ -37,6 +39,11 @@ wm_status wm_list_place(const wm_call *call, const char *arch, i32 place, wm_pla
     WM_TRY(plan_call(call, arch, &target, all));
     if (call->places > 1 && (step->family || step->place != place))
         return WM_OK; /* A backward pass leaves out the GEMMs that it does not need. */
+    const bool is_spared = chosen > all && chosen[-1].does_next_step;
+    if (is_spared && !lists_spared)
+        return WM_OK;
+    if (is_spared)
+        chosen->reason = "it runs only if it is named, as the first GEMM's kernel does this work";
     if (!step->family) {
         wm_estimate_plan(&step->problem, &target.device, chosen);
         WM_TRY(wm_list_plans(&step->problem, &target.device, &others, &other_count));
@@ -53,6 +60,10 @@ wm_status wm_list_place(const wm_call *call, const char *arch, i32 place, wm_pla
     return grown ? WM_OK : WM_NO_MEMORY();
 }
 
+wm_status wm_list_place(const wm_call *call, const char *arch, i32 place, wm_plan_info **plans, size_t *count) {
+    return list_place(call, arch, place, false, plans, count);
+}
+
 wm_status wm_plans_of_call(const wm_call *call, const char *arch, wm_plan_info *plans, size_t capacity, size_t *count) {
     if (!count || (capacity && !plans))
         return WM_INVALID("%s is NULL: it is required", count ? "plans" : "count");
@@ -63,7 +74,7 @@ wm_status wm_plans_of_call(const wm_call *call, const char *arch, wm_plan_info *
     size_t found = 0;
     wm_status status = WM_OK;
     for (i32 place = 0; status == WM_OK && place < wm_max(1, call->places); place++)
-        status = wm_list_place(call, arch, place, &ours, &found);
+        status = list_place(call, arch, place, true, &ours, &found);
     for (size_t i = 0; status == WM_OK && i < found && i < capacity; i++)
         wm_write_struct((char *)plans + i * stride, stride, &ours[i], sizeof *ours);
     if (status == WM_OK)

@@ -9,6 +9,7 @@
     ROW(broad)                                                                                                         \
     ROW(routed)                                                                                                        \
     ROW(combining)                                                                                                     \
+    ROW(chained)                                                                                                       \
     ROW(packed)                                                                                                        \
     ROW(direct)                                                                                                        \
     ROW(tmem)                                                                                                          \

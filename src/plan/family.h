@@ -3,6 +3,7 @@
 #include "base/device.h"
 #include "plan/config.h"
 #include "plan/problem.h"
+#include "shared/chained.h"
 #include "shared/combining.h"
 #include "shared/routed.h"
 
@@ -53,6 +54,7 @@ typedef struct {
     } params;
     wm_routing routing;     /* set only if the problem is routed */
     wm_combining combining; /* or only for ROWS_BY_RANGES */
+    wm_chain chain;         /* or ROWS_BY_CHAIN */
 } wm_step;
 
 /* What it takes to compile and load a kernel. */

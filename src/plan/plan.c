@@ -7,6 +7,7 @@
 const char *wm_declines(const wm_family *family, const wm_problem *problem, const wm_device *device) {
     if (problem->finds_rows && problem->finds_rows != family->finds_rows)
         return problem->finds_rows == ROWS_BY_INDEX    ? "it cannot gather the rows of a"
+               : problem->finds_rows == ROWS_BY_CHAIN  ? "it is not the chained kernel"
                : problem->finds_rows == ROWS_BY_RANGES ? "it cannot combine"
                                                        : "if one of a layer's GEMMs is routed, both must be";
     const char *reason = family->declines(problem, device);

@@ -19,8 +19,9 @@ typedef struct {
 } wm_gathering;
 
 /* Where the rows of a are: in the order of d's; where wm_gemm_params.a_rows says; where a layer's routing does; or
- * in the ranges of shared/combining.h, and then d has each token's sum. */
-enum { ROWS_IN_ORDER, ROWS_BY_INDEX, ROWS_BY_ROUTING, ROWS_BY_RANGES };
+ * in the ranges of shared/combining.h, and then d has each token's sum. ROWS_BY_CHAIN is by an index too, for
+ * shared/chained.h, whose step always gates. */
+enum { ROWS_IN_ORDER, ROWS_BY_INDEX, ROWS_BY_ROUTING, ROWS_BY_RANGES, ROWS_BY_CHAIN };
 
 /* For ROWS_BY_ROUTING. The problem's m is then the slots, and its n counts both the gates and the ups. */
 typedef struct {
@@ -49,7 +50,8 @@ typedef struct {
     i32 has_deep_groups;  /* each group of K is two strips or more */
     i32 spared_sms;       /* of every SHARES_OF_SMS, for the next kernel to run beside it */
     i32 gathers_b;        /* For groups of K, ROWS_BY_INDEX names places in K: of a, or if this is 1, of b. */
-    i32 is_training, unused;
+    i32 is_training;
+    i32 chained_cols; /* for ROWS_BY_CHAIN: the columns of the layer's second GEMM that it makes too */
 } wm_terms;
 
 typedef struct {

@@ -74,6 +74,8 @@ static void name_kind(const wm_problem *p, const wm_device *device, bool as_fp32
         add(kind, " routed");
     if (p->finds_rows == ROWS_BY_RANGES)
         add(kind, " combining");
+    if (p->finds_rows == ROWS_BY_CHAIN)
+        add(kind, " chained=%d", p->terms.chained_cols);
     if (p->activation || p->terms.precedes_gate)
         add(kind, " %s", p->terms.precedes_gate ? "gated" : ACTIVATIONS[p->activation]);
     for (const wm_family *const *f = wm_families; device->opts_in_to_tmem && *f; f++)

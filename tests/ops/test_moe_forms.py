@@ -229,6 +229,18 @@ def test_a_gemm_that_gates_gives_the_same_bits(form):
     assert same_bits(layer.run(plan="tall:128x256;tall:64x64"), layer.run(plan="tall:128x128;tall:64x64"))
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    "form",
+    [Form("tensor", "gelu_tanh", is_static=True), Form(pairs="apart", limit_after=True, routing="uncombined")],
+    ids=str,
+)
+def test_chained_gemms_give_the_same_bits(form):
+    layer = Layer(Form(**vars(form) | {"tokens": 300}), "cuda")
+    assert same_bits(layer.run(plan="chained:64x256;"), layer.run(plan="tall:128x128;tall:64x64"))
+
+
 @pytest.mark.parametrize("block", [(1, WHOLE), (WHOLE, WHOLE), (1, 32)])
 @pytest.mark.parametrize("routing", ["on_input", "counts"])
 def test_activations_that_come_quantised(device, block, routing):

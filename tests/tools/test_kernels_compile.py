@@ -178,9 +178,10 @@ def test_the_gemms_of_a_moe_layer():
 
 
 @pytest.mark.parametrize("b_type", ["e4m3", "bf16"])
-def test_the_second_gemms_that_combine(b_type, tmp_path):
+def test_the_gemms_that_chain_or_combine(b_type, tmp_path):
     """They have the fewest registers to spare. The reports lie in the cache, beside the cubins."""
-    for tokens, tile in (1, "routed:1x16"), (384, "combining:176x256"), (1024, "combining:176x128"):
+    tiles = {1: "routed:1x16", 128: "chained:64x256", 384: "combining:176x256", 1024: "combining:176x128"}
+    for tokens, tile in tiles.items():
         shape = f"moe --m {tokens} --n 256 --k 4096 --groups 128 --top-k 8 --b-type {b_type} --arch sm_90a"
         assert tile in re.findall(r"^plan +(.*)", cli(f"plan {shape}"), re.MULTILINE)[-1]
         cli(f"compile {shape}", WARPMILL_CACHE_DIR=tmp_path)

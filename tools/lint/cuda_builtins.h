@@ -34,6 +34,7 @@ __device__ float fmaf(float, float, float), fmaxf(float, float), fabsf(float), _
 __device__ unsigned __vmaxu2(unsigned, unsigned), __byte_perm(unsigned, unsigned, unsigned), __float_as_uint(float),
     __ballot_sync(unsigned, int), min(unsigned, unsigned);
 __device__ unsigned atomicOr(unsigned *, unsigned), atomicMax(unsigned *, unsigned), atomicAdd(unsigned *, unsigned);
+__device__ unsigned atomicInc(unsigned *, unsigned);
 __device__ unsigned long long atomicExch(unsigned long long *, unsigned long long);
 __device__ unsigned __match_any_sync(unsigned, int), __reduce_max_sync(unsigned, unsigned);
 __device__ unsigned __dp4a(unsigned, unsigned, unsigned);

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "families/table.h"
-#include "ops/moe/steps.h"
+#include "ops/moe/chained.h"
 
 /* Up to these, feeders keep up with the weights. The rows are an expert's mean, and cost twice as much beside FP8. */
 enum { FEW_TOKENS = 8, FEW_ROWS = 8 };
@@ -49,10 +49,9 @@ bool wm_has_few_tokens(const wm_layer_steps *l) {
     const wm_layer *c = &l->layer;
     const wm_config *named = l->call->named;
     const wm_family *family = named[0].family ? named[0].family : named[1].family;
-    const bool are_few = c->x.w1_packing
-                             ? are_few_for_packed(l)
-                             : l->slots.tokens <= FEW_TOKENS ||
-                                   c->rows <= (i64)FEW_ROWS * c->all_experts / (wm_is_fp8(c->x.w1.type) ? 2 : 1);
+    const bool has_few_rows = c->rows <= (i64)FEW_ROWS * c->all_experts / (wm_is_fp8(c->x.w1.type) ? 2 : 1);
+    const bool are_few =
+        c->x.w1_packing ? are_few_for_packed(l) : l->slots.tokens <= FEW_TOKENS || (has_few_rows && !wm_is_chained(l));
     return (family ? family->finds_rows == ROWS_BY_ROUTING : are_few) && can_be_routed(l);
 }
 

@@ -1,6 +1,7 @@
 /* Any layer: dispatch, the first GEMM, the gate, the second GEMM and the combine, with what they hand on in scratch. */
 #include "families/table.h"
 #include "ops/common/packed.h"
+#include "ops/moe/chained.h"
 #include "ops/moe/combining.h"
 #include "ops/moe/in_fp8.h"
 #include "plan/plan.h"
@@ -12,6 +13,7 @@ typedef struct {
     wm_call *call;
     i32 matrices;
     const wm_layer_rules *rules; /* optional */
+    bool is_chained;
     bool has_fp8_rows;           /* beside packed weights */
     wm_dispatch_params dispatch; /* all zero if the layer is masked */
 } lowering;
@@ -56,9 +58,9 @@ static i32 copies_of(const lowering *l) {
                        l->rules->gathers(&tokens)
                    ? COPIES_NOTHING
                    : COPIES_TO_SLOTS;
-    if (!l->steps->is_on_hopper || !wm_allows_gathering(&l->call->named[0]) || x->flags & WM_WEIGHTS_ON_INPUT ||
-        !can_be_gathered_for(&x->w1, c->w1_format) || !can_be_gathered_for(&x->up, c->up_format) ||
-        !gains_by_gathering(c))
+    if (!l->steps->is_on_hopper || x->flags & WM_WEIGHTS_ON_INPUT || !can_be_gathered_for(&x->w1, c->w1_format) ||
+        !can_be_gathered_for(&x->up, c->up_format) ||
+        !(l->is_chained || (wm_allows_gathering(&l->call->named[0]) && gains_by_gathering(c))))
         return COPIES_TO_SLOTS;
     const bool is_ready = !wm_has_blocks(c->w1_format) && x->x.type == x->w1.type && wm_has_whole_strips(&x->x);
     return is_ready ? COPIES_NOTHING : COPIES_TO_TOKENS;
@@ -86,6 +88,9 @@ static operand add_dispatch(lowering *l, operand input) {
     d->offsets = wm_take_scratch(l->call, (segments + (int64_t)1) * 4);
     d->expert_of_segment = wm_take_scratch(l->call, (segments + (int64_t)1) * 4);
     d->token_of_row = wm_take_scratch(l->call, copies == COPIES_TO_SLOTS ? 0 : (int64_t)c->rows * 4);
+    /* Every layer has room for them, so that the workspace does not fall where chaining ends. */
+    u32 *counters = wm_take_scratch(l->call, l->steps->is_on_hopper ? (segments + (int64_t)1) * 4 : 0);
+    d->counters = l->is_chained ? counters : NULL;
     wm_add_step(l->call, &wm_dispatch_family, d, sizeof *d)->is_idle = !c->rows;
     return input;
 }
@@ -133,7 +138,7 @@ static wm_status close_gemm(const lowering *l, const operand *a, wm_view d, wm_s
     g->d = d;
     WM_TRY(wm_close_gemm(l->call, wm_expected_rows(c), false, step));
     if (!is_second && l->dispatch.copies != COPIES_TO_SLOTS) {
-        p->finds_rows = ROWS_BY_INDEX;
+        p->finds_rows = l->is_chained ? ROWS_BY_CHAIN : ROWS_BY_INDEX;
         p->a_order = ORDER_ALONG_K;
         g->a_rows = l->dispatch.token_of_row;
     }
@@ -177,17 +182,19 @@ static wm_status add_first_gemm(const lowering *l, const operand *input, const w
         WM_TRY(close_gemm(l, input, wm_moved(hidden->from, c->inner),
                           wm_add_layer_gemm(l->steps, 0, &x->up, &x->up_scale, c->up_format,
                                             wm_moved(bias, c->inner * bias.col_stride))));
-    step->problem.terms.precedes_gate = !x->up.type;
+    step->problem.terms.precedes_gate = !x->up.type && !l->is_chained;
     step->problem.terms.gate = may_gate(l) ? wm_activation_of(c) : ACT_NONE;
     step->problem.terms.gate_form = x->kept.type ? GATE_AND_KEEP : GATE_ALONE;
     step->problem.terms.pairs = c->pairs;
     step->fused_rows = (wm_fused_rows){hidden->from.data, .kept_pitch = hidden->from.row_stride};
-    step->problem.terms.must_gate = must_gate;
+    step->problem.terms.must_gate = must_gate && !l->is_chained;
     step->params.gemm.static_d_scale = hidden->static_scale;
     step->fused_d = hidden->to;
     step->params.gemm.d_scale = hidden->to_scale;
     step->params.gemm.power_of_two = hidden->power_of_two;
-    add_gate(l, *hidden, false);
+    step->chain = (wm_chain){.counters = l->dispatch.counters};
+    if (!l->is_chained)
+        add_gate(l, *hidden, false);
     if (l->steps->w2_quantizer)
         wm_add_weight_quantizer(l->steps, *l->steps->w2_quantizer, x->up.type ? step + 1 : step);
     return WM_OK;
@@ -212,6 +219,8 @@ static wm_status add_second_gemm(const lowering *l, const operand *hidden, void 
         g->b_scale = wm_moved(g->b_scale, first / wm_max(1, c->w2_format.block_rows) * g->b_scale.row_stride);
     }
     WM_TRY(close_gemm(l, hidden, y, step));
+    if (l->is_chained)
+        wm_chain_second_gemm(l->steps);
     if (!c->is_masked)
         wm_add_combine(l->steps, y, first, cols);
     return WM_OK;
@@ -231,7 +240,7 @@ static wm_status add_gemms(const lowering *l, const operand *input) {
               sheets_bytes = wm_room_to_combine(l->steps),
               second_bytes =
                   c->is_masked || sheets_bytes ? sheets_bytes : col_bytes * wm_round_up(c->hidden, RUN_ITEMS);
-    const bool must_gate = first_bytes > ample_bytes && can_gate(l);
+    const bool must_gate = first_bytes > ample_bytes && (l->is_chained || can_gate(l));
     const i64 held_bytes = must_gate || first_bytes < ample_bytes ? ample_bytes : first_bytes;
     const bool takes_turns = !kept.type && !sheets_bytes && second_bytes > held_bytes && half < c->hidden &&
                              l->dispatch.copies != COPIES_TO_SLOTS;
@@ -258,7 +267,12 @@ static wm_status choose_precision(lowering *l) {
 wm_status wm_add_dispatched_steps(wm_layer_steps *steps) {
     const wm_layer *c = &steps->layer;
     const wm_moe_args *x = &c->x;
-    lowering l = {steps, c, steps->call, .matrices = c->is_masked ? c->experts : 1, wm_layer_rules_for(c->w1_format)};
+    lowering l = {steps,
+                  c,
+                  steps->call,
+                  .matrices = c->is_masked ? c->experts : 1,
+                  wm_layer_rules_for(c->w1_format),
+                  wm_is_chained(steps)};
     if (x->precision && x->w1_packing && c->inner)
         WM_TRY(choose_precision(&l));
     operand input = {{.to = wm_view_of(&x->x), wm_view_of(&x->x_scale)}, c->x_format};
