@@ -26,6 +26,12 @@ TOKENS = torch.randint(2, VOCABULARY, (2, 12), generator=torch.Generator().manua
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
+@pytest.fixture(autouse=True)
+def _no_hub_kernels(monkeypatch):
+    """On a GPU, a loaded model that starts to train downloads a kernel for its rotary embedding."""
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
+
+
 def adapted(model, **targets):
     """Neither factor is zero, so that both have gradients."""
     model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj", "o_proj"], **targets))
