@@ -240,7 +240,8 @@ assert 5 < warpmill.engines.transformers.prepare(model) <= len(before) and kerne
 def test_nothing_is_compiled_after_loading(tmp_path):
     pytest.importorskip("accelerate")
     in_fp8("qwen3_moe", tmp_path, "cpu")
-    run_program(sys.executable, "-c", SERVE, tmp_path, WARPMILL_CACHE_DIR=tmp_path / "kernels")
+    # Otherwise transformers downloads a kernel of its own, for the rotary embedding.
+    run_program(sys.executable, "-c", SERVE, tmp_path, WARPMILL_CACHE_DIR=tmp_path / "kernels", USE_HUB_KERNELS="NO")
 
 
 def as_fp8(plain, **described):
