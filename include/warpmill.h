@@ -558,7 +558,10 @@ enum {
  * quantising count as the identity.
  *
  * An expert with no tokens gets zeros, and so does a skipped choice. An id that is out of range gives NaN for its token
- * and its choice. T * top_k may not pass 2^30. */
+ * and its choice. T * top_k may not pass 2^30.
+ *
+ * d_w1 and d_w2 hold scratch until they are written, if they have no gaps and are not added to. So the workspace
+ * depends on them, and may fall as T grows: ask for each call's. */
 typedef struct {
     uint32_t struct_size;
     uint32_t flags;
@@ -780,7 +783,8 @@ WM_API wm_status wm_prenorm_gemm_plans(const wm_prenorm_gemm_args *args, const w
                                        wm_plan_info *plans, size_t capacity, size_t *count);
 WM_API wm_status wm_conv2d_plans(const wm_conv2d_args *args, const wm_options *options, const char *arch,
                                  wm_plan_info *plans, size_t capacity, size_t *count);
-/* Lists the first GEMM's as "NAME;", and then the second's as ";NAME". */
+/* Lists the first GEMM's as "NAME;", and then the second's as ";NAME". Where one kernel does both, the reason
+ * of the second's first plan says so. */
 WM_API wm_status wm_moe_plans(const wm_moe_args *args, const wm_options *options, const char *arch, wm_plan_info *plans,
                               size_t capacity, size_t *count);
 WM_API wm_status wm_moe_backward_plans(const wm_moe_backward_args *args, const wm_options *options, const char *arch,

@@ -9,6 +9,14 @@ static bool may_split(const wm_problem *problem, bool splits_segments) {
            (wm_is_dense(problem->layout) || (splits_segments && wm_has_segments(problem->layout)));
 }
 
+/* A pair shares only what TMA loads. With gathered rows of a, even sharing b was slower. */
+static bool is_worth_pairing(const wm_problem *problem, const wm_pipeline_config *c) {
+    if (c->pair && problem->finds_rows &&
+        !(wm_groups_k(problem->layout) && c->pair == (problem->terms.gathers_b ? PAIR_ACROSS : PAIR_DOWN)))
+        return false;
+    return c->pair != PAIR_DOWN || problem->group_rows > c->tile_m / 2;
+}
+
 void wm_visit_variants(const wm_problem *problem, const wm_device *device, wm_config tile, bool splits_segments,
                        wm_visitor *visit, void *context) {
     static const i32 SPLITS[] = {2, 3, 4, 6, 8};
@@ -18,8 +26,8 @@ void wm_visit_variants(const wm_problem *problem, const wm_device *device, wm_co
     for (c->room = 1; c->room <= (is_large ? 1 : 4); c->room *= 2) {
         c->split = 1;
         c->resident = c->room;
-        for (c->pair = PAIR_NONE; c->pair <= (is_large && !problem->finds_rows ? PAIR_DOWN : PAIR_NONE); c->pair++)
-            if (c->pair != PAIR_DOWN || problem->group_rows > c->tile_m / 2)
+        for (c->pair = PAIR_NONE; c->pair <= (is_large ? PAIR_DOWN : PAIR_NONE); c->pair++)
+            if (is_worth_pairing(problem, c))
                 visit(context, &tile);
         c->pair = PAIR_NONE;
         for (size_t i = 0; may_split(problem, splits_segments) && i < WM_COUNT(SPLITS); i++) {
@@ -168,7 +176,7 @@ wm_pipeline_spec *wm_start_pipeline(const wm_problem *problem, wm_plan *plan) {
     wm_choose(&c->resident, c->room);
     wm_pipeline_spec *spec = wm_start_spec(problem, plan);
     spec->index_is_settled = problem->terms.index_is_settled;
-    spec->gathers = problem->finds_rows == ROWS_BY_INDEX;
+    spec->gathers = (problem->finds_rows == ROWS_BY_INDEX) + problem->terms.gathers_b;
     spec->channel_type = spec->scaling == SCALING_BLOCKS ? spec->col_scale_type : TYPE_NONE;
     if (spec->channel_type || !spec->splits_k)
         spec->col_scale_type = TYPE_NONE;
@@ -233,6 +241,13 @@ const char *wm_complete_gating(const wm_problem *problem, const wm_device *devic
     return fault;
 }
 
+/* The cost model expects uneven groups, but training keeps them even. On an H100, wide tiles that share their rows
+ * were then up to 15% faster than its choice, while a group's weights fitted in L2. */
+static bool suits_training(const wm_problem *p, const wm_config *c) {
+    return p->terms.is_training && !wm_groups_k(p->layout) && p->group_rows >= 512 && c->pair == PAIR_ACROSS &&
+           c->tile_n == 256 && wm_bytes_of(p->b, (double)p->n * p->k) <= 32e6;
+}
+
 /* The gate takes about as long as the stores that it saves. */
 void wm_cost_as_ungated(const wm_problem *problem, const wm_device *device,
                         void (*cost)(const wm_problem *, const wm_device *, wm_plan *), wm_plan *plan) {
@@ -244,7 +259,7 @@ void wm_cost_as_ungated(const wm_problem *problem, const wm_device *device,
         fit_memory(problem, device, &twin);
     }
     cost(problem, device, &twin);
-    plan->estimated_us = twin.estimated_us;
+    plan->estimated_us = twin.estimated_us * (suits_training(problem, &plan->config) ? 0.9 : 1);
     plan->reason = twin.reason;
 }
 
