@@ -16,8 +16,8 @@ enum {
     UNROLLS_A = !QUANTIZES_A && (SPEC.product || !SPEC.a_by_threads), /* or else it is copied in loops */
     UNROLLS_B = SPEC.product || !SPEC.b_by_threads,
     MAY_LOAD_MEANWHILE = !SPEC.pass && UNROLLS_A && UNROLLS_B,
-    HAS_INNER_LOOP =
-        MAY_LOAD_MEANWHILE && wm_is_dense(SPEC.layout) && !HAS_SCALES, /* Beside a walk of groups it spills. */
+    /* Beside a walk of groups it would spill. */
+    HAS_INNER_LOOP = MAY_LOAD_MEANWHILE && wm_is_dense(SPEC.layout) && !HAS_SCALES,
     LAGS = SPEC.product == PRODUCT_FP64_MMA || (HAS_INNER_LOOP && !SPEC.product && !wm_is_fp8(SPEC.b_type)),
     STEPS = SPEC.product == PRODUCT_FMA ? 8 : 4, /* of a strip */
 };

@@ -29,11 +29,13 @@ WM_CONSTEXPR wm_portable_frame wm_portable_frame_of(wm_portable_spec spec) {
         s.scales_at + (spec.scaling == SCALING_BLOCKS ? wm_round_up((spec.tile_m + spec.tile_n) * 4, LINE_BYTES) : 0);
     s.sum_bytes = spec.b_type == TYPE_FP64 ? 8 : 4;
     s.sums_pitch = spec.tile_n + (spec.b_type == TYPE_FP64 ? 2 : 8);
-    s.stores_from_registers = spec.product == PRODUCT_FP64_MMA && !spec.splits_k && !spec.pass && !spec.activation;
+    s.stores_from_registers = spec.product == PRODUCT_FP64_MMA && !spec.splits_k && !spec.pass && !spec.activation &&
+                              (spec.aligned_results || !(spec.c_type || spec.bias_type));
     /* Sums; as many again for their low halves, a strip's own or FMA's operands; and what ptxas was seen to need. */
     s.registers = s.warp_rows * s.warp_cols / 32 * (wm_is_fp8(spec.b_type) || spec.product ? 2 : 1) +
                   (spec.tile_m <= 32 ? 104 : 120);
-    s.resident = s.registers > 255 ? 0 : wm_min(3, 2048 / spec.warps / wm_round_up(s.registers, 8));
+    const i32 most = spec.product && (spec.a_by_threads || spec.b_by_threads) ? 2 : 3; /* Items need more addresses. */
+    s.resident = s.registers > 255 ? 0 : wm_min(most, 2048 / spec.warps / wm_round_up(s.registers, 8));
     s.shared_bytes =
         wm_max(spec.stages * s.stage_bytes, s.stores_from_registers ? 0 : spec.tile_m * s.sums_pitch * s.sum_bytes);
     return s;

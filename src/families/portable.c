@@ -26,6 +26,21 @@ static bool needs_more_warps(const wm_problem *problem) {
     return wm_is_fp8(problem->b.type) || is_plain(problem) || (problem->b.type == TYPE_INT8 && wm_pass_of(problem));
 }
 
+/* ldmatrix cannot transpose bytes, so FP8 or INT8 that lies across K is copied item by item. */
+static void choose_loaders(const wm_problem *p, wm_portable_spec *spec) {
+    const i32 forms[] = {p->a_order, p->b_order};
+    i32 *const transposed[] = {&spec->a_transposed, &spec->b_transposed}, *const is_odd[] = {&spec->a_by_threads,
+                                                                                             &spec->b_by_threads};
+    for (int i = 0; i < 2; i++) {
+        *transposed[i] = p->b.bits > 8 && (forms[i] == ORDER_ACROSS_K || forms[i] == ORDER_ODD_ACROSS_K);
+        /* A segment, or a group of K, may start anywhere in a line. */
+        const bool starts_anywhere =
+            *transposed[i] ? i == 0 && !wm_rows_are_aligned(p->layout) : wm_groups_k(p->layout) && !wm_has_blocks(p->b);
+        *is_odd[i] = forms[i] != (*transposed[i] ? ORDER_ACROSS_K : ORDER_ALONG_K) || starts_anywhere ||
+                     p->layout == LAYOUT_K_PACKED || p->layout == LAYOUT_TABLE;
+    }
+}
+
 enum { FOR_PLAIN = 1, FOR_OTHERS = 2, FOR_ALL = 3 };
 
 static const struct {
@@ -38,7 +53,16 @@ static const struct {
     {128, 256, 8, 64, FOR_OTHERS},
 };
 
-static bool suits(const wm_problem *problem, size_t tile) {
+/* Widening FP32 leaves too few registers to copy it item by item. */
+static bool would_spill(const wm_problem *problem, const wm_device *device, i32 sums_of_warp) {
+    wm_portable_spec spec = {0};
+    choose_loaders(problem, &spec);
+    if (problem->b.type == TYPE_FP32 && wm_has_fast_fp64(device) && (spec.a_by_threads || spec.b_by_threads))
+        return sums_of_warp > 32 * 32;
+    return needs_more_warps(problem) && sums_of_warp > 64 * 32;
+}
+
+static bool suits(const wm_problem *problem, const wm_device *device, size_t tile) {
     const i32 m = TILES[tile].m, n = TILES[tile].n;
     if (!(TILES[tile].use & (is_plain(problem) ? FOR_PLAIN : FOR_OTHERS)))
         return false;
@@ -48,8 +72,8 @@ static bool suits(const wm_problem *problem, size_t tile) {
                is_too_high = m > 16 && problem->m <= m / 2 && n > 32;
     const bool is_unsuited = n <= 32 ? problem->n > n && !is_small : n > 64 && problem->n <= n / 2;
     const bool is_twin = n == 128 && TILES[tile].warps == 8 && !needs_more_warps(problem) && !wm_pass_of(problem);
-    const bool spills = needs_more_warps(problem) && m * n > 64 * 32 * TILES[tile].warps;
-    return !is_too_low && !is_twin && !spills && (problem->layout == LAYOUT_TABLE || (!is_too_high && !is_unsuited));
+    return !is_too_low && !is_twin && !would_spill(problem, device, m * n / TILES[tile].warps) &&
+           (problem->layout == LAYOUT_TABLE || (!is_too_high && !is_unsuited));
 }
 
 static void visit_schedules(const wm_problem *problem, const wm_device *device, wm_config config, wm_visitor *visit,
@@ -71,7 +95,7 @@ static void candidates(const wm_problem *problem, const wm_device *device, wm_vi
         (device->opts_in_to_tmem && !wm_declines(&wm_tmem_family, problem, device)))
         return;
     for (size_t i = 0; i < WM_COUNT(TILES); i++) {
-        if (!suits(problem, i))
+        if (!suits(problem, device, i))
             continue;
         wm_config config = wm_open_config(&wm_portable_family, TILES[i].m, TILES[i].n);
         portable_config *c = (portable_config *)&config;
@@ -96,21 +120,6 @@ static const char *check_config(const wm_problem *problem, const wm_device *devi
                          wm_usable_sms(problem, device) < c->split))
         return "a split needs Hopper, an SM for each block, and a dense call that need not be batch-invariant";
     return NULL;
-}
-
-/* ldmatrix cannot transpose bytes, so FP8 or INT8 that lies across K is copied item by item. */
-static void choose_loaders(const wm_problem *p, wm_portable_spec *spec) {
-    const i32 forms[] = {p->a_order, p->b_order};
-    i32 *const transposed[] = {&spec->a_transposed, &spec->b_transposed}, *const is_odd[] = {&spec->a_by_threads,
-                                                                                             &spec->b_by_threads};
-    for (int i = 0; i < 2; i++) {
-        *transposed[i] = p->b.bits > 8 && (forms[i] == ORDER_ACROSS_K || forms[i] == ORDER_ODD_ACROSS_K);
-        /* A segment, or a group of K, may start anywhere in a line. */
-        const bool starts_anywhere =
-            *transposed[i] ? i == 0 && !wm_rows_are_aligned(p->layout) : wm_groups_k(p->layout) && !wm_has_blocks(p->b);
-        *is_odd[i] = forms[i] != (*transposed[i] ? ORDER_ACROSS_K : ORDER_ALONG_K) || starts_anywhere ||
-                     p->layout == LAYOUT_K_PACKED || p->layout == LAYOUT_TABLE;
-    }
 }
 
 static i32 blocks_that_fit(const wm_device *device, const wm_portable_spec *spec) {

@@ -144,6 +144,7 @@ def test_the_kernels_of_every_other_card(arch):
         ("sm_90a", "fp32", "general"),
         ("sm_90a", "fp64", "general"),
         ("sm_80", "fp64", "general"),
+        ("sm_90a", "fp64", "portable:128x128,stream=1"),
         ("sm_80", "fp64", "portable:128x128"),
         ("sm_89", "fp32", "portable:128x128"),
         ("sm_89", "int8", "portable:128x128"),
