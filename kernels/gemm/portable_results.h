@@ -23,16 +23,15 @@ WM_INLINE pair_of_sums pair_of(const warp_sums *sums, i32 number) {
     const i32 i = number / COL_BLOCKS / 2, is_lower = number / COL_BLOCKS % 2, j = number % COL_BLOCKS,
               n = is_lower * 2;
     const i32 top = top_of_warp() + i * 16, row = lane_index() / 4, col = lane_index() % 4 * 2;
-    const double (*wide)[4] = sums->wide[i];
     if (IS_FP64)
         return {top + fp64_row(true, row) + is_lower,
                 left_of_warp() + fp64_row(false, col) + fp64_row(false, j % 2) + j / 2 * 16,
                 {},
-                {wide[j / 2 * 2][n + j % 2], wide[j / 2 * 2 + 1][n + j % 2]}};
+                {sums->wide[i][j / 2 * 2][n + j % 2], sums->wide[i][j / 2 * 2 + 1][n + j % 2]}};
     return {top + row + is_lower * 8,
             left_of_warp() + col + j * 8,
-            {SPEC.product ? (float)wide[j][n] : sums->at[i][j][n],
-             SPEC.product ? (float)wide[j][n + 1] : sums->at[i][j][n + 1]}};
+            {SPEC.product ? (float)sums->wide[i][j][n] : sums->at[i][j][n],
+             SPEC.product ? (float)sums->wide[i][j][n + 1] : sums->at[i][j][n + 1]}};
 }
 
 WM_INLINE void store_pair_as_part(const wm_gemm_params *p, wm_tile tile, pair_of_sums x) {
@@ -93,9 +92,8 @@ WM_INLINE void put_sums(u32 memory, warp_sums *sums) {
     WM_UNROLL
     for (i32 n = 0; SPEC.product != PRODUCT_FMA && n < PAIRS; n++) {
         const pair_of_sums x = pair_of(sums, n);
-        const uint2 first = words_of(x.wide[0]), second = words_of(x.wide[1]);
         if (IS_FP64)
-            shared_store_4(sum_address(memory, x.row, x.col), make_uint4(first.x, first.y, second.x, second.y));
+            shared_store_doubles(sum_address(memory, x.row, x.col), x.wide);
         else
             shared_store_2(sum_address(memory, x.row, x.col), make_uint2(wm_bits(x.v[0]), wm_bits(x.v[1])));
     }
@@ -120,14 +118,12 @@ WM_INLINE void load_sums(u32 address, i32 blocks, float *v, double *wide) {
 }
 
 WM_INLINE void store_part(const wm_gemm_params *p, i32 slot, i32 row, i32 col, const float *v, const double *wide) {
-    double2 *to = (double2 *)((double *)p->workspace + wm_workspace_offset(WM_TILING_OF(SPEC), slot, row, col));
-    if (IS_FP64)
-        *to = make_double2(wide[0], wide[1]);
-    else if (SPEC.b_type != TYPE_INT8)
+    if (!wm_sums_in_fp64(SPEC.b_type))
         store_part_of_4(p, WM_TILING_OF(SPEC), slot, row, col, v);
     WM_UNROLL
-    for (i32 i = 0; SPEC.b_type == TYPE_INT8 && i < RUN; i += 2)
-        to[i / 2] = make_double2((i32)wm_bits(v[i]), (i32)wm_bits(v[i + 1]));
+    for (i32 i = 0; wm_sums_in_fp64(SPEC.b_type) && i < RUN; i += 2)
+        *(double2 *)((double *)p->workspace + wm_workspace_offset(WM_TILING_OF(SPEC), slot, row, col) + i) =
+            IS_FP64 ? make_double2(wide[0], wide[1]) : make_double2((i32)wm_bits(v[i]), (i32)wm_bits(v[i + 1]));
 }
 
 /* Whole rows at a time, whichever warps made them. The blocks of a cluster take turns. */

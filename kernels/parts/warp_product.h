@@ -46,13 +46,11 @@ WM_INLINE i32 fp64_row(bool of_a, i32 number) {
  * matrices come in one order for a and another for b. */
 WM_INLINE u32 start_of_fragments(bool of_a) {
     const i32 lane = lane_index(), first = of_a ? top_of_warp() : left_of_warp();
+    if (ITEM_BYTES == 8 || (ITEM_BYTES == 4 && is_transposed(of_a)))
+        return item_after(0, of_a, first + (ITEM_BYTES == 8 ? fp64_row(of_a, lane / 4) : lane / 4), lane % 4);
     const i32 lower = (of_a ? lane / 8 : lane / 16) % 2 * 8, later = (of_a ? lane / 16 : lane / 8) % 2 * UNIT_ITEMS;
-    if (ITEM_BYTES == 8)
-        return item_after(0, of_a, first + fp64_row(of_a, lane / 4), lane % 4);
-    if (!is_transposed(of_a))
-        return item_after(0, of_a, first + lower + lane % 8, later);
-    return ITEM_BYTES == 2 ? item_after(0, of_a, first + lower, later + lane % 8)
-                           : item_after(0, of_a, first + lane / 4, lane % 4);
+    return is_transposed(of_a) ? item_after(0, of_a, first + lower, later + lane % 8)
+                               : item_after(0, of_a, first + lower + lane % 8, later);
 }
 
 WM_INLINE fragment load_fragment(u32 start, bool of_a, i32 block, i32 quarter) {

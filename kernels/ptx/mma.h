@@ -44,7 +44,6 @@ WM_INLINE void mma_fp64(double *d, double upper, double lower, double b) {
 }
 
 WM_INLINE double double_of(uint2 words) { return __hiloint2double((i32)words.y, (i32)words.x); }
-WM_INLINE uint2 words_of(double x) { return make_uint2((u32)__double2loint(x), (u32)__double2hiint(x)); }
 
 WM_INLINE uint2 widen_bf16_pair(u32 pair) { return make_uint2(pair << 16, pair & 0xFFFF0000); }
 

@@ -64,6 +64,10 @@ WM_INLINE void shared_store_4(u32 address, uint4 v) {
                  : "memory");
 }
 
+WM_INLINE void shared_store_doubles(u32 address, const double *two) {
+    asm volatile("st.shared.v2.f64 [%0], {%1, %2};" ::"r"(address), "d"(two[0]), "d"(two[1]) : "memory");
+}
+
 WM_INLINE void shared_load_floats(u32 address, float *four) {
     const uint4 v = shared_load_4(address);
     four[0] = wm_float(v.x), four[1] = wm_float(v.y), four[2] = wm_float(v.z), four[3] = wm_float(v.w);

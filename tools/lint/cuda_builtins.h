@@ -34,6 +34,7 @@ __device__ uint4 make_uint4(unsigned, unsigned, unsigned, unsigned);
 __device__ float2 make_float2(float, float);
 __device__ float4 make_float4(float, float, float, float);
 __device__ double2 make_double2(double, double);
+__device__ double __hiloint2double(int, int);
 __device__ double __dmul_rn(double, double), __dadd_rn(double, double);
 __device__ int __float2int_rn(float), __double2int_rn(double);
 __device__ float fmaf(float, float, float), fmaxf(float, float), fabsf(float), __uint_as_float(unsigned);
