@@ -125,7 +125,7 @@ WM_INLINE u32 stage_after(u32 stage) {
 }
 
 /* Each turn commits a group, so that the wait can count them. After the barrier the next strip has landed, and the last
- * has been read. It is a named one, as warps with no part in the tile come to it from another place. */
+ * has been read. */
 WM_INLINE void end_turn(feed *f, bool waits) {
     word_loads_commit();
     f->k += STRIP_DEPTH;
@@ -133,7 +133,7 @@ WM_INLINE void end_turn(feed *f, bool waits) {
     f->stage = stage_after(f->stage);
     if (waits) {
         WAIT_FOR_WORD_LOADS(STAGES - 2);
-        named_barrier_sync(1, COPY_THREADS);
+        __syncthreads();
     }
 }
 
@@ -143,30 +143,32 @@ WM_INLINE void multiply_tile(const wm_gemm_params *p, wm_tile tile, u32 memory, 
     feed f = {panel_of(&p->a, tile, tile.row, tile.rows),
               panel_of(&p->b, tile, tile.col, wm_min(TILE_N, p->schedule.n - tile.col)),
               PASS ? wm_window_of(&p->conv, PASS, tile.group) : wm_window{}, tile.first_k, tile.depth};
-    const bool takes_part = __any_sync(~0U, top_of_warp() < tile.rows && left_of_warp() < f.b.rows),
+    /* Where the barrier lies among the products, no warp can skip them. */
+    const bool takes_part = LAGS || HAS_INNER_LOOP || (top_of_warp() < tile.rows && left_of_warp() < f.b.rows),
                is_whole = MAY_LOAD_MEANWHILE && !ends_within_vector(&f.a, true) && !ends_within_vector(&f.b, false);
     held_operands held = {.a_start = start_of_lane(true), .b_start = FRAME.b_at + start_of_lane(false)};
     WM_ROLLED
     while (f.depth + (STAGES - 1) * STRIP_DEPTH > 0) {
         const i32 k = f.k - (STAGES - 1) * STRIP_DEPTH; /* of the strip to multiply */
-        const bool multiplies = takes_part && k >= tile.first_k,
-                   loads_meanwhile = multiplies && is_whole && f.depth >= STRIP_DEPTH;
+        const bool has_landed = k >= tile.first_k,
+                   loads_meanwhile = has_landed && takes_part && is_whole && f.depth >= STRIP_DEPTH;
         if (f.depth > 0 && !loads_meanwhile)
             load_operands(p, tile, &f, memory + f.stage);
         if (HAS_SCALES && f.depth > 0)
             load_scales(p, tile, (i32)((u32)f.k / STRIP_DEPTH), memory + f.stage + FRAME.scales_at);
-        if (!multiplies) {
+        if (!has_landed) {
             end_turn(&f, k + STRIP_DEPTH >= tile.first_k);
             continue;
         }
         WM_ROLLED
         do {
-            multiply_and_load(memory + stage_after(f.stage), (i32)((u32)k / STRIP_DEPTH), &held, sums, loads_meanwhile,
-                              memory + f.stage, &f);
+            if (takes_part)
+                multiply_and_load(memory + stage_after(f.stage), (i32)((u32)k / STRIP_DEPTH), &held, sums,
+                                  loads_meanwhile, memory + f.stage, &f);
             end_turn(&f, true);
         } while (HAS_INNER_LOOP && loads_meanwhile && f.depth >= STRIP_DEPTH);
     }
-    if (LAGS && takes_part)
+    if (LAGS)
         multiply_step(memory, STEPS, &held, sums);
 }
 

@@ -22,7 +22,7 @@ static strip_cost cost_of_plain_strip(const wm_device *device, const wm_portable
     const double rate = spec->product == PRODUCT_FMA ? 210 : wm_has_fast_fp64(device) ? 284 : 4;
     const double line_ns = spec->pass ? 1.5 : spec->b_type == TYPE_FP64 ? 0.45 : 0.75;
     const double busy_ns = spec->tile_m * spec->tile_n * s.strip_depth / rate + (spec->tile_m + spec->tile_n) * line_ns;
-    return (strip_cost){busy_ns, fmax(busy_ns + 45, 700.0 / (spec->stages - 1))};
+    return (strip_cost){busy_ns, fmax(busy_ns + 45, 850.0 / (spec->stages - 1))};
 }
 
 static strip_cost cost_of_strip(const wm_problem *p, const wm_portable_spec *spec) {
