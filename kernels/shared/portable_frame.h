@@ -34,7 +34,8 @@ WM_CONSTEXPR wm_portable_frame wm_portable_frame_of(wm_portable_spec spec) {
     /* Sums; as many again for their low halves, a strip's own or FMA's operands; and what ptxas was seen to need. */
     s.registers = s.warp_rows * s.warp_cols / 32 * (wm_is_fp8(spec.b_type) || spec.product ? 2 : 1) +
                   (spec.tile_m <= 32 ? 104 : 120);
-    const i32 most = spec.product && (spec.a_by_threads || spec.b_by_threads) ? 2 : 3; /* Items need more addresses. */
+    /* Copying item by item takes more addresses. */
+    const i32 most = (spec.product || spec.b_type == TYPE_INT8) && (spec.a_by_threads || spec.b_by_threads) ? 2 : 3;
     s.resident = s.registers > 255 ? 0 : wm_min(most, 2048 / spec.warps / wm_round_up(s.registers, 8));
     s.shared_bytes =
         wm_max(spec.stages * s.stage_bytes, s.stores_from_registers ? 0 : spec.tile_m * s.sums_pitch * s.sum_bytes);
