@@ -20,7 +20,7 @@ CHANGES = {
     "suite.py results.json": "suite.py results.json --only bf16_dense conv2d",
     "sweep.py": "sweep.py --every 50 --plans 4",
     "fit_cost.py": "fit_cost.py --folds 0 --steps 100",
-    "cliffs.jsonl --cases 280": "cliffs.jsonl --cases 6",
+    "cliffs.jsonl --cases 400": "cliffs.jsonl --cases 6",
 }
 # Files that a page's commands must write.
 RESULTS = {
