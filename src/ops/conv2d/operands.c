@@ -49,8 +49,10 @@ static bool suits_im2col(const wm_conv *c, i64 tap_bytes) {
 /* Whatever the strides of its operands, which may be yet to be copied. wgmma can only transpose 16-bit types. */
 static bool may_fit_im2col(const operands *x, const wm_conv *c) {
     const i32 bytes = wm_type_bytes(x->at->view.type);
+    /* Only in wgrad is the portable kernel so slow that padding may count. */
+    const i64 channels = c->pass == PASS_WGRAD ? channels_of(x, 1) : wm_tap_channels(c);
     return (bytes == 2 || (bytes == 4 && (c->pass == PASS_FPROP || x->has_turned_filters))) && !is_odd(x, 0) &&
-           !is_odd(x, 1) && suits_im2col(c, (i64)channels_of(x, c->pass == PASS_WGRAD) * bytes);
+           !is_odd(x, 1) && suits_im2col(c, channels * bytes);
 }
 
 static bool fits_im2col(const operands *x, const wm_conv *c) {
