@@ -111,6 +111,32 @@ static void check_that_copies_need_no_room(void) {
     CHECK(launches_of(&x, 64 << 20, streamed) == 2, "with room for either the operands or the parts");
 }
 
+static wm_tensor image(uintptr_t place, int64_t n, int64_t c, int64_t h, int64_t w) {
+    wm_tensor t = matrix(place, 1, 1);
+    return (wm_tensor){t.data, t.type, t.device, t.device_index, 4, {n, c, h, w}, {h * w * c, 1, w * c, c}};
+}
+
+/* Filters that are turned may be smaller than the copy that was first weighed. */
+static void check_that_a_convolution_needs_only_what_it_asks(int32_t pass, int64_t c, int64_t k, int64_t taps) {
+    wm_conv2d_args x = {sizeof x,
+                        pass,
+                        image(1, 1, c, 10, 80),
+                        image(2, k, c, taps, taps),
+                        image(3, 1, k, 10, 80),
+                        .stride = {1, 1},
+                        {taps / 2, taps / 2},
+                        {1, 1},
+                        .workspace = matrix(4, 1, 1).data};
+    MUST(wm_conv2d_workspace(&x, NULL, &x.workspace_bytes));
+    int launches[2];
+    for (int i = 0; i < 2; i++, x.workspace_bytes *= 8) {
+        launches[i] = -mock.launches[MOCK_HOPPER];
+        MUST(wm_conv2d(&x, NULL, NULL));
+        launches[i] += mock.launches[MOCK_HOPPER];
+    }
+    CHECK(launches[0] == launches[1], "pass %d, %d to %d channels", pass, (int)c, (int)k);
+}
+
 int main(void) {
     enum { ROUNDS = 150 };
     int copied = 0;
@@ -119,5 +145,10 @@ int main(void) {
         copied += compare_gemm() + compare_convolution();
     CHECK(copied > ROUNDS, "only %d calls had copies", copied);
     check_that_copies_need_no_room();
+    check_that_a_convolution_needs_only_what_it_asks(WM_DGRAD, 7, 233, 5);
+    for (int round = 0; round < ROUNDS; round++)
+        check_that_a_convolution_needs_only_what_it_asks(RANDOM_OF(WM_FPROP, WM_DGRAD, WM_DGRAD, WM_WGRAD),
+                                                         1 + random_below(80), 1 + random_below(300),
+                                                         RANDOM_OF(1, 3, 5));
     return 0;
 }

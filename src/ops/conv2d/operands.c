@@ -234,6 +234,7 @@ wm_status wm_close_conv(wm_call *call, const wm_array tensors[3], bool rounds_to
         g->d = wm_turned(g->d);
         g->c = wm_turned(g->c);
     }
+    const int64_t first_choice_bytes = call->scratch_bytes + (int64_t)bytes_of_copies(&x);
     if (arch == 90 && wm_may_be_copied(step->problem.a.type) && may_fit_im2col(&x, &step->conv.shape) &&
         !wm_suits_stem(&step->problem))
         choose_padding(call, step, &x);
@@ -241,6 +242,9 @@ wm_status wm_close_conv(wm_call *call, const wm_array tensors[3], bool rounds_to
     wm_start_copies(call, &copies);
     for (int i = 0; i < 2; i++)
         x.at[i].view = x.is_padded[i] ? wm_copy_of(&copies, &x.at[i]) : x.at[i].view;
+    /* Turning may shrink the filters, but the call makes the same choices only if it has room for each. */
+    if (first_choice_bytes > call->scratch_bytes)
+        wm_take_scratch(call, first_choice_bytes - call->scratch_bytes);
     if (copies.count) {
         WM_TRY(describe_problem(&x, step));
         WM_TRY(wm_close_gemm(call, 0, rounds_to_tf32, step));
