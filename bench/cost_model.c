@@ -43,7 +43,7 @@ static timed_plan unplanned(const timed_call *c) {
         .problem = {c->layout, c->m, c->n, c->k, c->groups, .a = format_of(c->a_type, c->scaling, FORMAT_E4M3_1X128),
                     format_of(c->b_type, c->scaling, FORMAT_E4M3_128X128), c->a_order, c->b_order, c->d_type,
                     .d_fits_tma = true, .aligned_results = true, .terms.workspace_bytes = INT64_MAX},
-        {c->conv, true}};
+        {c->conv, .fits_im2col = true}};
     p.problem.group_rows = wm_guess_group_rows(&p.problem, c->expected_m);
     if (wm_device_preset("sm_90a", &p.device))
         abort();

@@ -23,7 +23,7 @@ WM_INLINE void wm_dequantize_one(const wm_dequantize_params *p, wm_packing f, i3
     const wm_place at = {p->first + group, row, col, 1, 0};
     const float x = wm_is_packed(f.type) ? wm_packed_value(&p->x, &p->scale, f, out_type, at)
                     : f.type == TYPE_INT8
-                        ? ((const signed char *)p->x.data)[wm_offset_of(&p->x, at)] * wm_fp8_scale_at(p, at)
+                        ? (float)((const signed char *)p->x.data)[wm_offset_of(&p->x, at)] * wm_fp8_scale_at(p, at)
                         : wm_load(p->x.data, wm_offset_of(&p->x, at), f.type) * wm_fp8_scale_at(p, at);
     wm_store(p->out.data, wm_offset(&p->out, group, row, col), out_type, x);
 }
