@@ -26,7 +26,7 @@ extern "C" {
 #endif
 
 #define WM_VERSION_MAJOR 0
-#define WM_VERSION_MINOR 1
+#define WM_VERSION_MINOR 2
 #define WM_VERSION_PATCH 0
 
 #ifndef WM_API

@@ -86,7 +86,11 @@ def test_only_a_family_names_a_family_that_does_a_gemm():
 
 
 def test_one_version():
-    assert f'version = "{warpmill.__version__}"' in (ROOT / "pyproject.toml").read_text()
+    """The header states it. The drop-in package repeats it, as it is built without the header."""
+    pattern = re.search(r"(?m)^regex = '(.*)'", (ROOT / "pyproject.toml").read_text())[1]
+    assert ".".join(re.search(pattern, (ROOT / "include/warpmill.h").read_text()).groups()) == warpmill.__version__
+    assert re.findall(r"\d+\.\d+\.\d+", (ROOT / "drop-in/pyproject.toml").read_text()) == [warpmill.__version__] * 2
+    assert re.search(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text())[1] in ("Unreleased", warpmill.__version__)
 
 
 @pytest.fixture(scope="module")
