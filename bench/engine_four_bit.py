@@ -1,4 +1,4 @@
-"""Races 4-bit layers against the kernels that vLLM has for them. docs/engines.md describes it."""
+"""Races 4-bit layers against the kernels that vLLM has for them. docs/performance.md describes it."""
 
 import argparse
 import copy

@@ -1,4 +1,4 @@
-"""Races `warpmill.moe` against vLLM's own kernels for experts. docs/engines.md describes it."""
+"""Races `warpmill.moe` against vLLM's own kernels for experts. docs/performance.md describes it."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Times a step of a whole vLLM, with Warpmill's plug-in and without. docs/engines.md describes it."""
+"""Times a step of a whole vLLM, with Warpmill's plug-in and without. docs/performance.md describes it."""
 
 import argparse
 import json

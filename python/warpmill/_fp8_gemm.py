@@ -73,7 +73,7 @@ def fp8_gemm(
     - `counts` [G]: `a` is [G, M, K], and the first `counts[g]` rows of group g are valid.
 
     Only valid rows of `out` are written. The others are left as they were, and are zero in a new tensor.
-    docs/fp8.md describes the rest.
+    docs/eight-bit.md describes the rest.
     """
     layout, index = _layout(ids, offsets, counts)
     if out is None:

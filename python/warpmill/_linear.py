@@ -51,8 +51,8 @@ def linear(
 ) -> Tensor:
     """`x @ w.mT + bias`, for `x` [..., K] and `w` [N, K], which is plain, from `pack`, or a `(data, scale)` pair.
 
-    Beside a pair, a plain `x` is quantised, with `activation_scale` if that is given. docs/fp8.md and docs/int8.md
-    describe the rest.
+    Beside a pair, a plain `x` is quantised, with `activation_scale` if that is given. docs/eight-bit.md
+    describes the rest.
     """
     if _torch.autocasts():
         x, w = _autocast(x, w)

@@ -9,7 +9,7 @@ typedef struct wm_family wm_family;
 enum { CHOOSE = -1 };
 enum { STREAM_NONE, STREAM_ALL_WORKERS, STREAM_EQUAL_PARTS };
 
-/* Every config starts with what the scheduler is told. docs/planning.md says what the settings mean. */
+/* Every config starts with what the scheduler is told. docs/architecture.md says what the settings mean. */
 #define WM_CONFIG_START                                                                                                \
     const wm_family *family;                                                                                           \
     i32 tile_m, tile_n, split, pair, stream, band, tail

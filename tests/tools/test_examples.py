@@ -1,4 +1,4 @@
-"""The examples, with a small checkpoint made here, and the Python in the README and the docs."""
+"""The examples, with a small checkpoint made here, and the Python and C in the README and the docs."""
 
 import re
 import runpy
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from programs import PAGES, ROOT, blocks_of, cli, run
+from programs import BUILD, PAGES, ROOT, blocks_of, cli, run
 from safetensors.torch import save_file
 
 import warpmill
@@ -56,6 +56,47 @@ def test_python_in_the_docs(device, page):
         exec(code, {})
 
 
+def output_of_c(source, folder):
+    (folder / "program.c").write_text(source)
+    flags = "-Wall", "-Werror", f"-I{ROOT}/include", f"-L{BUILD}", f"-Wl,-rpath,{BUILD}"
+    run("cc", *flags, folder / "program.c", "-lwarpmill", "-o", folder / "program")
+    return run(folder / "program")
+
+
+def test_the_c_in_the_readme(tmp_path):
+    (source,) = blocks_of("c", "README.md")
+    assert output_of_c(source, tmp_path) == "7 10 15 22\n"
+
+
+# One token, and one expert of width 1 whose gate and up weights are 1, so that the layer is x * silu(x).
+SMALLEST_LAYER = """
+#include <stdio.h>
+#include <stdlib.h>
+#include <warpmill.h>
+#define MATRIX(of, kind, cols) {.data = of, .type = kind, .rank = 2, .shape = {1, cols}, .strides = {cols, 1}}
+#define STACK(of, kind, rows) {.data = of, .type = kind, .rank = 3, .shape = {1, rows, 1}, .strides = {rows, 1, 1}}
+#define allocate(bytes) malloc(bytes)
+int main(void) {
+    uint16_t ones[] = {0x3F80, 0x3F80}, room[2];
+    float found[5];
+    void *stream = NULL;
+    const wm_tensor x = MATRIX(ones, WM_BF16, 1), weights = x, d_out = x, ids = MATRIX(&(int32_t){0}, WM_INT32, 1),
+                    w1 = STACK(ones, WM_BF16, 2), w2 = STACK(ones, WM_BF16, 1), kept = MATRIX(room, WM_BF16, 2),
+                    out = MATRIX(found, WM_FP32, 1), d_x = MATRIX(found + 1, WM_FP32, 1),
+                    d_w1 = STACK(found + 2, WM_FP32, 2), d_w2 = STACK(found + 4, WM_FP32, 1);
+    {CALLS}
+    for (int i = 0; i < 5; i++)
+        printf("%f ", found[i]);
+}
+"""
+
+
+def test_both_passes_of_a_layer_from_c(tmp_path):
+    printed = output_of_c(SMALLEST_LAYER.replace("CALLS", "".join(blocks_of("c", "docs/c.md"))), tmp_path)
+    silu, slope = 0.7311, 0.9277
+    assert list(map(float, printed.split())) == pytest.approx([silu, silu + slope, slope, silu, silu], rel=0.01)
+
+
 def test_the_list_of_shapes_in_the_docs(tmp_path):
     shapes = re.search(r"```\n(fp8-gemm .*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)[1]
     (tmp_path / "shapes").write_text(shapes)
@@ -69,3 +110,11 @@ def test_links_in_the_docs():
             assert target.exists(), f"{page}: {name}"
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], page
+
+
+def test_the_code_names_only_pages_that_exist():
+    sources = (path for top in ("python", "src", "cli", "bench") for path in (ROOT / top).rglob("*.[chp]*"))
+    texts = (path.read_text() for path in sources if path.suffix in (".c", ".h", ".py"))
+    named = {page for text in texts for page in re.findall(r"docs/[\w-]+\.md", text)}
+    assert "docs/moe.md" in named
+    assert named <= set(PAGES)

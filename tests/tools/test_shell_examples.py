@@ -24,13 +24,14 @@ CHANGES = {
 }
 # Files that a page's commands must write.
 RESULTS = {
-    "docs/building.md": ["prefix/include/warpmill.h"],
+    "docs/architecture.md": [str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("src/plan/cost/fitted/*.inc"))],
+    "docs/building.md": [],
+    "docs/c.md": ["prefix/include/warpmill.h"],
     "docs/cli.md": ["my_gemm/my_gemm.h"],
     "docs/deployment.md": ["served"],
     "docs/emit.md": ["my_gemm/my_gemm.py"],
     "docs/numerics.md": ["layer.safetensors"],
     "docs/performance.md": ["results.json", "docs/performance.png", "docs/cliffs.png"],
-    "docs/planning.md": [str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("src/plan/cost/fitted/*.inc"))],
 }
 SERVER = """
 import os, pathlib, warpmill

@@ -1,4 +1,4 @@
-"""Reads 4-bit weights as checkpoints lay them out, and writes them back. docs/checkpoints.md has the layouts.
+"""Reads 4-bit weights as checkpoints lay them out, and writes them back. docs/four-bit.md has the layouts.
 
 Each `from_*` takes the tensors of one matrix, or of a stack of them, and returns an `Unpacked`, which may share their
 memory. Each `to_*` is its inverse, and returns those tensors by name.
