@@ -5,7 +5,6 @@ import importlib
 
 import torch
 from problems import ceil_div
-from timing import race
 
 import warpmill
 
@@ -17,7 +16,7 @@ def _optional(name):
         return None
 
 
-DEEP_GEMM, TRITON = _optional("deep_gemm"), _optional("triton_baseline")
+DEEP_GEMM = _optional("deep_gemm")
 
 
 def with_and_without_pdl(name, call):
@@ -65,31 +64,24 @@ def peers(problem):
         found |= with_and_without_pdl("DeepGEMM", deep_gemm_call(DEEP_GEMM, problem))
     if problem.shape.layout == "dense":
         found["cuBLASLt"] = cublas_call(problem)
-    if TRITON:
-        calls = TRITON.calls(problem)
-        times = race(calls, problem.copies, burst_us=300, rounds=1)
-        found["Triton"] = calls[min(times, key=times.get)]
     return found
 
 
 def ours(problem):
-    return {
-        "Warpmill": deep_gemm_call(warpmill.deep_gemm, problem),
-        "Warpmill, constant_weights": problem.warpmill(constant_weights=True),
-        "Warpmill, batch_invariant": problem.warpmill(batch_invariant=True),
-    }
+    return {"Warpmill": problem.warpmill(), "Warpmill, drop-in": deep_gemm_call(warpmill.deep_gemm, problem)}
 
 
 def check_agreement(problem, calls):
     """A time means nothing unless every contender computes the same thing."""
-    problem.d.fill_(float("nan"))
+    unwritten = float("nan") if problem.d.is_floating_point() else -1
+    problem.d.fill_(unwritten)
     expected = problem.warpmill()(0).float()
     valid = ~expected[..., 0].isnan()
     if valid.sum() != problem.shape.result_rows:
         raise RuntimeError(f"Warpmill wrote {valid.sum()} rows of {problem.shape}")
     expected = expected[valid]
     for name, call in calls.items():
-        problem.d.fill_(float("nan"))
+        problem.d.fill_(unwritten)
         result = call(0)
         result = result if isinstance(result, torch.Tensor) else problem.d
         result = result.sum(0) if result.dim() > problem.d.dim() else result

@@ -16,6 +16,8 @@ def _cublas(problem):
         torch.backends.cuda.matmul.allow_tf32 = shape.dtype == "tf32"
         if shape.dtype == "e4m3":
             return torch._scaled_mm(a, b[copy], one, one, out_dtype=d.dtype, out=d)
+        if shape.dtype == "int8":
+            return torch._int_mm(a, b[copy], out=d)
         return torch.matmul(a, b[copy], out=d)
 
     return call
@@ -66,4 +68,4 @@ def peers(problem):
 def ours(problem):
     if problem.shape.op == "prenorm":
         return {f"Warpmill, {name}": call for name, call in _prenorm_calls(warpmill.deep_gemm, problem)}
-    return {"Warpmill": problem.warpmill(), "Warpmill, batch_invariant": problem.warpmill(batch_invariant=True)}
+    return {"Warpmill": problem.warpmill()}

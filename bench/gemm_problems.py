@@ -15,8 +15,11 @@ TYPES = {
     "fp16": torch.float16,
     "tf32": torch.float32,
     "fp32": torch.float32,
+    "fp64": torch.float64,
+    "int8": torch.int8,
     "e4m3": torch.float8_e4m3fn,
 }
+RESULTS = {"int8": torch.int32, "e4m3": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class GemmShape:
 
 @functools.cache
 def _noise(dtype):
-    return torch.randn(2**26 + 4096, device="cuda").to(dtype)
+    return (torch.randn(2**26 + 4096, device="cuda") * (1 if dtype.is_floating_point else 20)).to(dtype)
 
 
 def random_matrices(dtype, *shape, column_major=False):
@@ -106,7 +109,7 @@ class GemmProblem:
         self.copies = min(256, ceil_div(COLD_BYTES, math.prod(b_shape) * dtype.itemsize))
         self.a = random_matrices(dtype, *a_shape, column_major=s.order[0] == "t")
         self.b = random_matrices(dtype, self.copies, *b_shape, column_major=s.order[1] == "t")
-        self.d = torch.empty(d_shape, dtype=torch.bfloat16 if dtype.itemsize == 1 else dtype, device="cuda")
+        self.d = torch.empty(d_shape, dtype=RESULTS.get(s.dtype, dtype), device="cuda")
         self.function = getattr(warpmill, "gemm" if s.op == "gemm" else f"{s.op}_gemm")
         if s.op == "grouped":
             self.inputs = [(self.a.split(s.sizes), b.unbind()) for b in self.b]

@@ -7,10 +7,11 @@ import statistics
 from pathlib import Path
 
 FP8_FAMILIES = ("decode", "mid", "prefill", "contiguous", "ragged", "masked")
-FAMILIES = (*FP8_FAMILIES, "bf16_dense", "bf16_segment", "prenorm", "conv2d")
-PEERS = ("DeepGEMM", "cuBLAS", "cuDNN", "torch._grouped_mm", "Triton")
-# The best rates seen from a kernel that only reads, and from cuBLAS.
-BYTES_PER_US, FLOP_PER_US = {"H100": 3.17e6, "H200": 4.6e6}, {"e4m3": 1.56e9, "bf16": 0.8e9, "fp16": 0.8e9}
+FAMILIES = (*FP8_FAMILIES, "bf16_dense", "bf16_segment", "prenorm", "conv2d", "other_gemm", "conv2d_other", "lists")
+PEERS = ("DeepGEMM", "cuBLAS", "cuDNN", "torch._grouped_mm")
+# The best rates seen from a kernel that only reads, and from a GEMM.
+BYTES_PER_US = {"H100": 3.17e6, "H200": 4.6e6}
+FLOP_PER_US = {"e4m3": 1.56e9, "int8": 1.56e9, "bf16": 8e8, "fp16": 8e8, "tf32": 4e8, "fp32": 6.2e7, "fp64": 6.2e7}
 
 
 def time_of(case, library):
@@ -40,15 +41,11 @@ def mean_ratio(cases, above, below="Warpmill"):
 
 
 def summary_row(name, cases):
-    wins = [best_peer(case) / time_of(case, "Warpmill") for case in cases]
-    options = (mean_ratio(cases, f"Warpmill, {option}") for option in ("constant_weights", "batch_invariant"))
-    return (
-        name,
-        f"**{statistics.geometric_mean(wins):.2f}**",
-        f"{min(wins):.2f}",
-        *(mean_ratio(cases, p) for p in PEERS),
-        *options,
-    )
+    row = [name, len(cases)]
+    for ours in "Warpmill", "Warpmill, drop-in":
+        wins = [best_peer(case) / time_of(case, ours) for case in cases if time_of(case, ours)]
+        row += [f"{statistics.geometric_mean(wins):.2f}", f"{min(wins):.2f}"] if wins else ["", ""]
+    return row
 
 
 def worst_cliff(case):
@@ -59,19 +56,19 @@ def worst_cliff(case):
 
 def print_tables(results):
     families = {name: results[name] for name in FAMILIES if name in results}
-    heading = ["Family", "Over the best peer", "Worst case", *(f"Over {peer}" for peer in PEERS)]
-    heading += ["Time with `constant_weights`", "Time with `batch_invariant`"]
+    heading = ["Family", "Cases", "Over the best peer", "Worst case", "The drop-in", "Worst case"]
     table("Speed-ups, as geometric means", heading, [summary_row(*item) for item in families.items()])
-    for name in "padding", "schedules", "prenorm", "bf16_activations", "host", "throttled":
+    for name in "padding", "crowded", "host", "throttled":
         if name in results:
             table(
                 f"{name}, in microseconds",
                 ["Case", *results[name][0]["us"]],
                 [(c["case"], *c["us"].values()) for c in results[name]],
             )
-    if "other" in results:
-        rows = [(case["case"], time_of(case, "Warpmill"), best_peer(case)) for case in results["other"]]
-        table("Other types and layouts, in microseconds", ["Case", "Warpmill", "Best peer"], rows)
+    for name in "other_gemm", "conv2d_other", "lists":
+        if name in results:
+            rows = [(case["case"], time_of(case, "Warpmill"), best_peer(case)) for case in results[name]]
+            table(f"{name}, in microseconds", ["Case", "Warpmill", "Best peer"], rows)
     if "mqa" in results:
         rows = [(c["case"], time_of(c, "Warpmill"), time_of(c, "DeepGEMM")) for c in results["mqa"]]
         means = "Speed-up", "", mean_ratio(results["mqa"], "DeepGEMM")
@@ -97,7 +94,6 @@ def draw(results, path):
         "cuBLAS": ("^", "#66a182"),
         "cuDNN": ("P", "#2e4057"),
         "torch._grouped_mm": ("v", "#6a4c93"),
-        "Triton": ("D", "#edae49"),
         "Roofline": ("|", "black"),
     }
     for library, (marker, colour) in styles.items():

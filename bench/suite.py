@@ -1,6 +1,7 @@
 """Times Warpmill beside whichever peers are installed, and writes the results as JSON for report.py."""
 
 import argparse
+import functools
 import json
 import os
 import re
@@ -19,8 +20,9 @@ import mqa_problems
 import torch
 from conv_problems import PASSES, ConvProblem, ConvShape
 from gemm_problems import GemmProblem, GemmShape
+from moe_problems import MoeProblem, MoeShape
 from problems import Problem, Shape
-from timing import race, sustained
+from timing import beside_others, race, race_in_a_model, sustained
 
 import warpmill
 
@@ -44,6 +46,13 @@ CONVOLUTIONS = [
     (64, 28, 128, 128, 3, 1), (64, 14, 256, 256, 3, 1), (64, 7, 512, 512, 3, 1), (2, 64, 320, 320, 3, 1),
     (1, 256, 256, 256, 3, 1),
 ]  # fmt: skip
+OTHER_GEMMS = [
+    ("tf32", "nn", 4096, 4096, 4096), ("tf32", "tn", 2048, 2048, 8192), ("fp32", "nn", 2048, 2048, 2048),
+    ("fp32", "nt", 512, 4096, 4096), ("fp64", "nn", 2048, 2048, 2048), ("int8", "nt", 4096, 4096, 4096),
+    ("int8", "nt", 64, 4096, 7168), ("bf16", "nn", 4095, 4095, 4095), ("bf16", "nt", 2048, 50257, 768),
+]  # fmt: skip
+OTHER_CONVOLUTIONS = [(32, 56, 45, 45), (32, 28, 128, 128, 3, 1, "tf32"), (32, 64, 80, 160, 3, 2, "bf16")]
+LISTS = [(32, 256, 1024, 1024), (16, 40, 2048, 1024), (8, 1024, 2048, 2048), (64, 128, 4096, 512)]
 KINDS = {
     Shape: (Problem, contenders),
     GemmShape: (GemmProblem, gemm_contenders),
@@ -82,25 +91,9 @@ FAMILIES = {
     "bf16_segment": [GemmShape("segment", m, n, k, groups, 1.0) for groups, m, n, k in BF16_SEGMENTS],
     "prenorm": [GemmShape("prenorm", m, 24, k) for m in (13, 137, 4096, 8192) for k in (7168, 28672)],
     "conv2d": [ConvShape(which, *sizes) for sizes in CONVOLUTIONS for which in PASSES],
-    "other": [
-        GemmShape("gemm", 4096, 4096, 4096, order="nn"),
-        GemmShape("gemm", 4096, 4096, 4096, order="tn", dtype="fp16"),
-        GemmShape("gemm", 4096, 4096, 4096, dtype="e4m3"),
-        GemmShape("gemm", 4096, 4096, 4096, dtype="tf32"),
-        GemmShape("gemm", 4096, 4096, 4096, order="nn", dtype="tf32"),
-        GemmShape("gemm", 2048, 2048, 2048, order="nn", dtype="fp32"),
-        GemmShape("gemm", 4095, 4095, 4095),
-        GemmShape("gemm", 512, 512, 512, 64, order="nn"),
-        GemmShape("segment", 2, 16, 4096, 64, 1.0, order="nn"),
-        GemmShape("segment", 2, 4096, 16, 64, 1.0, order="nn"),
-        GemmShape("grouped", 256, 1024, 1024, 32, 1.0),
-        GemmShape("grouped", 40, 2048, 1024, 16, 1.0),
-        GemmShape("grouped", 1024, 2048, 2048, 8, 1.0),
-        GemmShape("grouped", 128, 4096, 512, 64, 1.0),
-        GemmShape("k_grouped", 1536, 2048, 1024, 16, 1.0, order="tn"),
-        *(ConvShape(which, 32, 56, 45, 45) for which in PASSES),
-        *(ConvShape(which, 32, 28, 128, 128, dtype="tf32") for which in PASSES),
-    ],
+    "other_gemm": [GemmShape("gemm", m, n, k, order=order, dtype=dtype) for dtype, order, m, n, k in OTHER_GEMMS],
+    "conv2d_other": [ConvShape(which, *sizes) for sizes in OTHER_CONVOLUTIONS for which in PASSES],
+    "lists": [GemmShape("grouped", m, n, k, groups, 1.0) for groups, m, n, k in LISTS],
 }
 
 
@@ -111,15 +104,13 @@ def family(name):
         calls = rivals.ours(problem) | rivals.peers(problem)
         contenders.check_agreement(problem, calls)
         work = {"flop": shape.flop, "bytes": shape.least_bytes, "type": getattr(shape, "dtype", "e4m3")}
-        yield {"case": str(shape), **work, "plan": problem.plans()[0].name, "us": race(calls, problem.copies)}
+        yield {"case": str(shape), **work, "us": race_in_a_model(calls, problem.copies)}
 
 
 def throttled():
     problem = Problem(Shape("dense", 4096, 4096, 7168))
     calls = {"Warpmill": problem.warpmill()} | contenders.peers(problem)
-    times = {
-        name: sustained(call, problem.copies, 4) for name, call in calls.items() if name not in ("DeepGEMM", "Triton")
-    }
+    times = {name: sustained(call, problem.copies, 4) for name, call in calls.items() if name != "DeepGEMM"}
     yield {"case": str(problem.shape), "flop": problem.shape.flop, "us": times}
 
 
@@ -149,27 +140,12 @@ def sizes_of_m():
         yield {"case": f"{n}x{k}", "us": times, "plans": {m: part.plans()[0].name for m, part in parts.items()}}
 
 
-def schedules():
-    """Shapes whose large tiles fill the last wave badly, and one that fills it."""
-    for sizes in (
-        (256, 256, 65536),
-        (640, 768, 32768),
-        (1152, 2304, 8192),
-        (1280, 3584, 16384),
-        (2304, 2048, 16384),
-        (3200, 3072, 8192),
-        (4096, 4096, 4096),
-    ):
-        problem = GemmProblem(GemmShape("gemm", *sizes))
-        calls = {
-            name or "planner": problem.warpmill(schedule=name)
-            for name in ("data_parallel", "split_k", "stream_k", None)
-        }
-        yield {
-            "case": str(problem.shape),
-            "plan": problem.plans()[0].name,
-            "us": race(calls | gemm_contenders.peers(problem), problem.copies),
-        }
+def crowded():
+    problem = GemmProblem(GemmShape("gemm", 4096, 4096, 4096))
+    calls = {"Warpmill": problem.warpmill(), "cuBLAS": gemm_contenders.peers(problem)["cuBLAS"]}
+    for others in 0, 6:
+        times = {name: beside_others(call, problem.copies, others) for name, call in calls.items()}
+        yield {"case": f"{problem.shape} beside {others}", "us": times}
 
 
 def portable():
@@ -185,20 +161,7 @@ def portable():
 
 def mqa():
     for shape in mqa_problems.SHAPES:
-        yield {"case": str(shape), "us": race(*mqa_problems.contenders(shape), rounds=5)}
-
-
-def bf16_activations():
-    for m in 1, 16:
-        for n, k in (576, 7168), (4096, 7168), (24576, 1536):
-            fused, separate = Problem(Shape("dense", m, n, k, bf16=True)), Problem(Shape("dense", m, n, k))
-
-            def two_kernels(copy, x=fused.a, problem=separate):
-                warpmill.quantize(x, out=problem.a)
-                problem.warpmill()(copy)
-
-            calls = {"inside": fused.warpmill(), "first": two_kernels}
-            yield {"case": str(fused.shape), "us": race(calls, fused.copies, rounds=3)}
+        yield {"case": str(shape), "us": race_in_a_model(*mqa_problems.contenders(shape), rounds=5)}
 
 
 def _host_us(call, calls=200):
@@ -226,6 +189,8 @@ def host():
             calls["DeepGEMM"] = lambda a=a, b=b, d=d: contenders.DEEP_GEMM.fp8_gemm_nt(a, b, d)
         plain = GemmProblem(GemmShape("gemm", shape.m, shape.n, shape.k))
         calls["gemm(out=...)"] = lambda a=plain.a, b=plain.b[0], d=plain.d: warpmill.gemm(a, b, out=d)
+        layer = MoeProblem(MoeShape("", 8, 256, 128, shape.m, False, 2))
+        calls["moe(out=...)"] = functools.partial(layer.warpmill(), 0)
         yield {"case": str(shape), "us": {name: _host_us(call) for name, call in calls.items()}}
 
 
@@ -273,10 +238,9 @@ EXTRAS = {
     for part in (
         padding,
         sizes_of_m,
-        schedules,
+        crowded,
         portable,
         mqa,
-        bf16_activations,
         host,
         cold_compile,
         first_call,

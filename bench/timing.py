@@ -123,6 +123,18 @@ class Sprints:
         return [{name: round(x, 2) for name, x in zip(calls, own, strict=True)} for own in (in_a_model, chained)]
 
 
+def beside_others(call, copies, others):
+    """Microseconds a call while that many long kernels of one block run, as communication kernels do."""
+    burst, streams, samples = burst_of(call, copies, 2000), [torch.cuda.Stream() for _ in range(others)], []
+    for _ in range(7):
+        for stream in streams:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(20_000_000)
+        samples.append(burst.microseconds())
+        torch.cuda.synchronize()
+    return round(statistics.median(samples), 2)
+
+
 def sustained(call, copies, seconds):
     """Microseconds a call in the last second of a run that long, by when the card has throttled."""
     burst = burst_of(call, copies, 20_000)
