@@ -7,6 +7,8 @@
 #include "shared/schedule.h"
 
 enum { RUN = ADD_PARTS_RUN, PARTS_AT_ONCE = SPEC.parts_at_once };
+/* Left to choose this, ptxas at times spills a little to fit one more block on an SM. */
+enum { RESIDENT = PARTS_AT_ONCE > 16 ? 2 : 4 };
 
 WM_INLINE void add_fp32(const wm_gemm_params *p, wm_place at, i64 offset, i32 pitch, i32 parts) {
     float v[RUN] = {};
@@ -50,7 +52,7 @@ WM_INLINE void add_fp64(const wm_gemm_params *p, wm_place at, i64 offset, i32 pi
     }
 }
 
-extern "C" __global__ void __launch_bounds__(ADD_PARTS_THREADS)
+extern "C" __global__ void __launch_bounds__(ADD_PARTS_THREADS, RESIDENT)
     warpmill_kernel(const __grid_constant__ wm_gemm_params p) {
     const wm_stream *stream = &p.schedule.stream;
     const wm_tiling t = p.tiling;
