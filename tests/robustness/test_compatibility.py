@@ -1,6 +1,6 @@
 """What a program written against the first release relies on is still there.
 
-tests/data/first_release has its header, and the names that its user docs showed. A peer sets its own arguments.
+tests/data/first_release has its header, and the names and examples in its docs. A peer sets its own arguments.
 tests/c/test_first_release.c runs such a program. test_bundle.py and test_tuning.py open that release's files.
 """
 
@@ -8,7 +8,8 @@ import importlib
 import inspect
 import re
 
-from programs import BUILD, ROOT, cli, run
+import torch
+from programs import BUILD, ROOT, blocks_of, cli, run
 
 import warpmill
 
@@ -73,3 +74,11 @@ def with_todays_default(line):
 def test_python_names_and_arguments_and_the_command_line():
     promised = set(map(with_todays_default, (FROZEN / "names.txt").read_text().splitlines()))
     assert promised - {*python_interface(), *command_line()} == set()
+
+
+def test_its_python_examples(device):
+    """They hold their own assertions."""
+    examples = blocks_of("python", FROZEN / "examples.md")
+    assert len(examples) == 15
+    with torch.device(device):
+        exec("\n".join(examples), {})
