@@ -4,6 +4,7 @@ import argparse
 import re
 
 import torch
+from larger_calls import LARGER_CALLS
 from operations import OPERATIONS, Call
 
 
@@ -19,11 +20,22 @@ def launch_each_plan(name, for_initcheck):
         torch.cuda.synchronize()
 
 
+def launch_larger_call(name):
+    call, plans = LARGER_CALLS[name]("cuda")
+    for plan in None, *plans:
+        print(name, plan, flush=True)
+        call(**{"plan": plan} if plan else {})
+        torch.cuda.synchronize()
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("operations", nargs="*", default=OPERATIONS)
+    parser.add_argument("operations", nargs="*", default=[*OPERATIONS, *LARGER_CALLS])
     parser.add_argument("--for-initcheck", action="store_true", help="layers do not store by TMA, which it cannot see")
     options = parser.parse_args()
     for name in options.operations:
-        launch_each_plan(name, options.for_initcheck)
+        if name in OPERATIONS:
+            launch_each_plan(name, options.for_initcheck)
+        else:
+            launch_larger_call(name)
     print("All launched")
