@@ -121,6 +121,14 @@ def test_four_bit_weights(tmp_path, form):
     assert_served_by_us(ours, form)
 
 
+def test_int8_weights(tmp_path):
+    written = write(tmp_path / "model", "int8", num_hidden_layers=2)
+    ours = generate(tmp_path, "ours", MODES["compiled"])
+    found = errors(in_transformers(tmp_path / "reference", *written).cuda(), ours)
+    assert all(median <= MOST_ERROR for median, _ in found.values()), found
+    assert_served_by_us(ours, "int8")
+
+
 def test_graphs_follow_reloaded_weights(tmp_path):
     write(tmp_path / "model", "fp8-tensor")
     written = write(tmp_path / "later", "fp8-tensor", seed=1)

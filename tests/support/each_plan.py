@@ -36,6 +36,6 @@ if __name__ == "__main__":
     for name in options.operations:
         if name in OPERATIONS:
             launch_each_plan(name, options.for_initcheck)
-        else:
+        elif not options.for_initcheck:  # Their steps hand rows on by TMA.
             launch_larger_call(name)
     print("All launched")
