@@ -151,8 +151,12 @@ static const char *choose_loads(const wm_problem *problem, const wm_device *devi
                                                                                      : 2);
     if (problem->terms.constant_weights) /* They go straight to the ring. */
         c->prefetch = wm_min(c->prefetch, c->stages);
+    /* The hint keeps results in L2. Among ids it costs up to 7% once they do not fit there, with their padding. */
+    const bool fills_l2 = problem->layout == LAYOUT_CONTIGUOUS &&
+                          (i64)problem->m * problem->n * wm_type_bytes(problem->d_type) >= 2 * L2_SHARE_BYTES;
     wm_choose(&c->evict,
-              problem->groups_share_b || wm_pass_of(problem) || problem->layout == LAYOUT_K_SHARES ? EVICT_NEVER
+              fills_l2 || problem->groups_share_b || wm_pass_of(problem) || problem->layout == LAYOUT_K_SHARES
+                  ? EVICT_NEVER
               : (is_dense ? problem->m <= 256 : wm_is_broad(wm_pipeline_spec_of(plan)) && problem->n <= c->tile_n)
                   ? EVICT_ALWAYS
                   : EVICT_IF_READ_ONCE);
