@@ -35,7 +35,7 @@ typedef struct {
     double alpha, beta, slope;
     i32 activation, scaling;
     i32 b_scale_shift; /* row n of b uses row n >> b_scale_shift of b_scale */
-    i32 split; /* blocks of a cluster that share a tile's K; in a stem kernel, the jobs that share some filters */
+    i32 split;         /* blocks of a cluster that share a tile's K; in conv/, the jobs that share some filters */
     wm_conv_params conv;
     /* For a gated kernel, whose d has half of the N columns, in FP8. */
     wm_view d_scale;
@@ -149,6 +149,11 @@ enum { PLAIN_THREADS = 256, GENERAL_TILE = 64, GENERAL_STRIP = 128 };
 
 /* A thread of the kernel that adds up streamed tiles takes one run of neighbouring values. */
 enum { ADD_PARTS_THREADS = 128, ADD_PARTS_RUN = 4 };
+/* Few tiles with many parts would keep few threads long, so 4 or 16 then share a run of FP32 sums. */
+WM_CONSTEXPR i32 wm_adding_shift(i32 tile_values, i32 tiles, i32 streamers) {
+    return streamers <= 16 * tiles ? 0 : streamers <= 48 * tiles || tile_values > 128 * 64 ? 2 : 4;
+}
+
 WM_CONSTEXPR i32 wm_blocks_to_add_tile(wm_tiling t) {
     return wm_ceil_div(t.tile_m * t.tile_n / ADD_PARTS_RUN, ADD_PARTS_THREADS);
 }

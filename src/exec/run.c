@@ -62,7 +62,8 @@ static wm_status launch_step(queue *q, wm_step *step, const wm_plan *plan, wm_ke
     if (!plan->streamers)
         return WM_OK;
     const i32 pieces = plan->streamed_tiles * plan->cluster_blocks * wm_blocks_to_add_tile(step->params.gemm.tiling);
-    const wm_launch adding = {wm_min(pieces, q->most_blocks), 1, ADD_PARTS_THREADS, 0, q->uses_pdl};
+    const wm_launch adding = {wm_min(pieces << plan->adding_shift, q->most_blocks), 1, ADD_PARTS_THREADS, 0,
+                              q->uses_pdl};
     return wm_driver_launch(kernels[1], &adding, &step->params, q->stream);
 }
 

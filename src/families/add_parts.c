@@ -14,9 +14,11 @@ void wm_set_streamers(const wm_problem *problem, i32 tiles, i32 streamers, i64 t
     const wm_result_spec results = wm_result_spec_of(problem);
     plan->adder = wm_spec_from(&wm_add_parts_family, &results, sizeof results);
     /* With many parts there are few tiles, so all that counts is to need few trips to L2. */
-    const i32 parts = streamers / wm_max(1, tiles);
     adder_spec *spec = (adder_spec *)plan->adder.values;
     spec->sums_in_fp64 = problem->a.type == TYPE_FP64;
+    plan->adding_shift =
+        spec->sums_in_fp64 ? 0 : wm_adding_shift(plan->config.tile_m * plan->config.tile_n, tiles, streamers);
+    const i32 parts = wm_ceil_div(streamers / wm_max(1, tiles), 1 << plan->adding_shift);
     spec->parts_at_once = spec->sums_in_fp64 ? 1 : parts <= 4 ? 4 : parts <= 16 ? 16 : 36;
 }
 

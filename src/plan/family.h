@@ -30,7 +30,9 @@ typedef struct {
     i32 more_launches;                          /* of the same kernel, after the first */
     i32 strip_depth, streamed_tiles, streamers; /* 0 unless `adder` follows, to add up the last wave */
     wm_spec adder;                              /* of any config that streams */
-    i32 jobs; /* if not 0, every tile is streamed, by this many jobs that the blocks take in turn */
+    i32 jobs; /* if not 0, so many share each set of a convolution's filters, and the blocks take them in turn */
+    i32 adding_shift;  /* from wm_adding_shift */
+    bool is_preferred; /* whatever the estimates, as the call's copies were chosen for its family */
     bool does_next_step, is_tuned;
     bool claims_tiles; /* if the workspace has room for a wm_tile_counter, which it does not require */
     i64 workspace_bytes;
