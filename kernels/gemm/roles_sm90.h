@@ -35,6 +35,11 @@ extern "C" __global__ void __launch_bounds__(FRAME.threads, FRAME.resident)
             tma_prefetch_map(&p.b_map);
         if (TMA_LOADS_A)
             tma_prefetch_map(&p.a_map);
+        if (NARROWS && TMA_LOADS_B && B_TRANSPOSED &&
+            (SPEC.pass ? p.gemm.conv.shape.inputs : p.gemm.schedule.n) % SQUARE)
+            tma_prefetch_map(&p.b_end_map);
+        if (NARROWS && TMA_LOADS_A && A_TRANSPOSED && p.gemm.schedule.m % SQUARE)
+            tma_prefetch_map(&p.a_end_map);
         if (SPEC.staging && !SPEC.gate && (!SPEC.pass || p.d_is_matrix))
             tma_prefetch_map(&p.d_map);
     }

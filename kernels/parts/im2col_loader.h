@@ -57,6 +57,9 @@ WM_INLINE ring load_pixels(const block *b, wm_tile tile, ring r) {
     const i32 rows = rows_to_load(b, tile), cols = weight_box_of(b, tile).arriving,
               left = IS_SHARED ? b->rank * SQUARE : 0;
     const strip_range strips = strips_of(b, tile);
+    const i32 channels = in_boxes(c->shape.inputs);
+    const i32 tap_ends = (i32)(wm_divide((u32)(tile.col + cols), c->pitch) - wm_divide((u32)tile.col, c->pitch));
+    const i32 arriving = rows + cols - tap_ends * (c->shape.pitch - channels);
     wm_tap taps[SQUARES];
     WM_UNROLL
     for (i32 i = 0; i < SQUARES; i++) {
@@ -67,12 +70,13 @@ WM_INLINE ring load_pixels(const block *b, wm_tile tile, ring r) {
     for (i32 strip = strips.first; strip <= strips.last; strip++, r = ring_next(b, r)) {
         const wm_pixel first = corner_of_window(b, strip * STRIP_DEPTH);
         ring_wait_empty(b, r);
-        barrier_expect(ring_full(b, r), (rows + cols) * LINE_BYTES);
+        barrier_expect(ring_full(b, r), arriving * LINE_BYTES);
         WM_UNROLL
         for (i32 i = 0, col = left; i < SQUARES; i++, col += SQUARE << IS_SHARED)
             if (col < cols)
-                tma_load_pixels(ring_operands(b, r) + A_BYTES + col * LINE_BYTES, ring_full(b, r), &b->p->b_map, first,
-                                taps[i], IS_SHARED);
+                tma_load_pixels(ring_operands(b, r) + A_BYTES + col * LINE_BYTES, ring_full(b, r),
+                                taps[i].channel + SQUARE > channels ? &b->p->b_end_map : &b->p->b_map, first, taps[i],
+                                IS_SHARED);
         load_activations(b, tile, rows, strip, r);
     }
     return r;

@@ -3,7 +3,10 @@
 #include "parts/pipeline.h"
 #include "ptx/copy.h"
 
-enum { SQUARE = FRAME.square };
+enum { SQUARE = FRAME.square, NARROWS = wm_narrows_boxes(SPEC) };
+
+/* The rows of a transposed operand that arrive, if so many are wanted. */
+WM_INLINE i32 in_boxes(i32 rows) { return wm_round_up(rows, NARROWS ? 8 : SQUARE); }
 
 /* An operand that a whole batch shares has one matrix in its map. */
 WM_INLINE i32 map_group(const wm_view *view, i32 group) {
@@ -15,12 +18,14 @@ WM_INLINE i32 map_group(const wm_view *view, i32 group) {
  * A group of K may end within a box, where the next group's values must not be seen. So its map has one matrix of 64
  * lines for each place in K, all overlapping, and the box starts as far above the matrix as it has lines to spare. TMA
  * fills those with zeros. */
-WM_INLINE void load_transposed(const block *b, u32 to, ring r, const wm_tensor_map *map, wm_tile tile, i32 strip,
-                               i32 group, i32 first, i32 count, bool is_shared, bool evicts) {
+WM_INLINE void load_transposed(const block *b, u32 to, ring r, bool of_a, wm_tile tile, i32 strip, i32 group, i32 first,
+                               i32 count, bool is_shared, bool evicts) {
     const i32 k = k_of(tile, strip), matrix = GROUPS_K ? k : group;
     const i32 line = GROUPS_K ? wm_min(0, tile.first_k + tile.depth - k - SQUARE) : k;
     WM_ROLLED
     for (i32 row = is_shared ? b->rank * SQUARE : 0; row < count; row += SQUARE << is_shared) {
+        const wm_tensor_map *map = NARROWS && row + SQUARE > count ? (of_a ? &b->p->a_end_map : &b->p->b_end_map)
+                                                                   : (of_a ? &b->p->a_map : &b->p->b_map);
         if (is_shared)
             tma_load_to_pair(to + row * LINE_BYTES, ring_full(b, r), map, matrix, line, first + row);
         else
@@ -44,7 +49,7 @@ WM_INLINE weight_box weight_box_of(const block *b, wm_tile tile) {
     return {rows_left >= BOX_ROWS    ? &p->b_map
             : rows_left > 0 || !PAIR ? &p->b_end_map
                                      : nullptr,
-            map_group(&p->gemm.b, tile.group), row, B_TRANSPOSED ? wm_round_up(arriving, SQUARE) : arriving,
+            map_group(&p->gemm.b, tile.group), row, B_TRANSPOSED ? in_boxes(arriving) : arriving,
             p->evict == EVICT_ALWAYS || (p->evict == EVICT_IF_READ_ONCE && tile.readers == 1)};
 }
 
@@ -67,7 +72,7 @@ WM_INLINE void load_weights(const block *b, wm_tile tile, weight_box box, i32 st
     if (IS_GATED)
         load_gates_and_ups(b, tile, box, strip, r);
     else if (B_TRANSPOSED)
-        load_transposed(b, start, r, &b->p->b_map, tile, strip, box.group, tile.col, box.arriving, PAIR == PAIR_DOWN,
+        load_transposed(b, start, r, false, tile, strip, box.group, tile.col, box.arriving, PAIR == PAIR_DOWN,
                         box.evicts);
     else if (PAIR == PAIR_DOWN && box.map)
         tma_load_to_pair(to, ring_full(b, r), box.map, box.group, box.row, k_of(tile, strip));
@@ -83,7 +88,7 @@ WM_INLINE i32 rows_to_load(const block *b, wm_tile tile) {
     if (!TMA_LOADS_A || (PAIR == PAIR_DOWN && !tile.rows))
         return 0;
     if (A_TRANSPOSED)
-        return wm_round_up(tile.rows, SQUARE);
+        return in_boxes(tile.rows);
     i32 rows = b->p->box_rows;
     WM_ROLLED /* Few enough turns to beat a division. */
     while (!IS_SKINNY && rows < tile.rows)
@@ -97,7 +102,7 @@ WM_INLINE void load_activations(const block *b, wm_tile tile, i32 rows, i32 stri
                                group = map_group(&b->p->gemm.a, wm_row_group(LAYOUT, tile.group));
     const bool is_shared = PAIR == PAIR_ACROSS;
     if (A_TRANSPOSED) {
-        load_transposed(b, ring_operands(b, r), r, &b->p->a_map, tile, strip, group, tile.row, rows, is_shared, false);
+        load_transposed(b, ring_operands(b, r), r, true, tile, strip, group, tile.row, rows, is_shared, false);
     }
     WM_ROLLED
     for (i32 row = is_shared ? b->rank * box_rows : 0; IS_SKINNY || (!A_TRANSPOSED && row < rows);

@@ -117,6 +117,12 @@ WM_CONSTEXPR bool wm_may_claim(wm_pipeline_spec s) {
            !s.splits_k && !s.streams && !s.b_by_threads && s.tile_m >= SLAB_ROWS;
 }
 
+/* Whether the last box of a transposed operand is only as wide as the vectors that are left. TMA keeps its lines as far
+ * apart as the swizzle's, and what it leaves in them reaches no result that is stored. */
+WM_CONSTEXPR bool wm_narrows_boxes(wm_pipeline_spec s) {
+    return wm_is_dense(s.layout) && !s.uses_tmem && s.pass != PASS_DGRAD;
+}
+
 /* A stage holds a line of a. Beside the prenorm GEMM's TF32, that is two of b. */
 WM_CONSTEXPR i32 wm_b_boxes_of(wm_pipeline_spec spec) { return spec.layout == LAYOUT_K_SHARES ? 2 : 1; }
 WM_CONSTEXPR i32 wm_strip_depth_of(wm_pipeline_spec spec) {

@@ -29,10 +29,12 @@ typedef struct {
 
 wm_status wm_driver_load(int index, const void *cubin, wm_kernel_needs needs, wm_kernel **kernel);
 
+enum { AS_WHOLE_LINES = 2 }; /* A box's rows lie and are swizzled as if they had 128 bytes, however few they have. */
+
 /* Maps a view of `groups` x `rows` x `cols` for TMA. Rows of 32, 64 or 128 bytes in a box are swizzled if asked. */
 typedef struct {
     int32_t groups, rows, cols, box_rows, box_cols;
-    bool swizzles;
+    int32_t swizzles;   /* false, true or AS_WHOLE_LINES */
     bool reads_ahead;   /* a miss fetches 256 bytes into L2, not 128 */
     int32_t box_strips; /* If not 0, the map is [group, strip, row, box_cols], and a box has so many strips. */
 } wm_map_shape;

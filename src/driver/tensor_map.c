@@ -39,10 +39,11 @@ wm_status wm_driver_map(const wm_view *view, wm_map_shape shape, wm_tensor_map *
     const cuuint32_t box[] = {(cuuint32_t)shape.box_cols, (cuuint32_t)shape.box_rows,
                               (cuuint32_t)wm_max(1, shape.box_strips), 1},
                      skips[] = {1, 1, 1, 1};
-    const CUtensorMapSwizzle swizzle = !shape.swizzles    ? CU_TENSOR_MAP_SWIZZLE_NONE
-                                       : box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
-                                       : box_bytes == 64  ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                          : CU_TENSOR_MAP_SWIZZLE_32B;
+    const CUtensorMapSwizzle swizzle = !shape.swizzles ? CU_TENSOR_MAP_SWIZZLE_NONE
+                                       : box_bytes == 128 || shape.swizzles == AS_WHOLE_LINES
+                                           ? CU_TENSOR_MAP_SWIZZLE_128B
+                                       : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                         : CU_TENSOR_MAP_SWIZZLE_32B;
     WM_TRY(WM_CUDA_CALL(cuTensorMapEncodeTiled, (CUtensorMap *)map, map_type(bytes), 3 + has_strips, view->data, sizes,
                         strides, box, skips, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion(shape.reads_ahead),
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));

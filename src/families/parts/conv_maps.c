@@ -77,9 +77,12 @@ wm_status wm_map_conv(const wm_problem *problem, const wm_plan *plan, wm_sm90_pa
     wm_view other;
     if (is_wgrad) {
         wm_pixels_as_rows(&p->gemm.a, c, false, &other);
-        WM_TRY(wm_driver_map(
-            &other, (wm_map_shape){1, problem->k, problem->conv->channels[0], strip, strip, true, .reads_ahead = ahead},
-            &p->a_map));
+        const wm_map_shape shape = {1,     problem->k, problem->conv->channels[0], strip,
+                                    strip, true,       .reads_ahead = ahead};
+        WM_TRY(wm_map_across(&other, shape, c->outputs, &p->a_map, &p->a_end_map));
+        image.box_channels = wm_round_up(c->inputs % strip, 8);
+        if (image.box_channels)
+            WM_TRY(wm_driver_map_pixels(&p->gemm.b, &image, &p->b_end_map));
     } else {
         const bool is_along = problem->b_order == ORDER_ALONG_K, is_turned = is_along && pass == PASS_DGRAD;
         const wm_view filters = is_turned ? wm_turned(p->gemm.b) : p->gemm.b;

@@ -13,6 +13,15 @@ wm_status wm_map_with_end(const wm_view *view, wm_map_shape shape, wm_tensor_map
     return end_map && shape.box_rows ? wm_driver_map(view, shape, end_map) : WM_OK;
 }
 
+wm_status wm_map_across(const wm_view *view, wm_map_shape shape, i32 items, wm_tensor_map *map,
+                        wm_tensor_map *end_map) {
+    WM_TRY(wm_driver_map(view, shape, map));
+    const i32 rest = items % shape.box_cols;
+    shape.box_cols = wm_round_up(rest, 8);
+    shape.swizzles = AS_WHOLE_LINES;
+    return end_map && rest ? wm_driver_map(view, shape, end_map) : WM_OK;
+}
+
 wm_status wm_map_results(const wm_view *d, i32 groups, const wm_problem *problem, const wm_plan *plan,
                          wm_sm90_params *p) {
     const i32 cols = wm_sm90_frame_of(*wm_pipeline_spec_of(plan)).chunk_cols;
@@ -23,7 +32,7 @@ wm_status wm_map_results(const wm_view *d, i32 groups, const wm_problem *problem
 
 /* Maps an operand whose lines run across K. kernels/parts/tma_loader.h explains the form for groups of K. */
 static wm_status map_transposed(const wm_problem *problem, wm_view view, wm_map_shape shape, i32 square,
-                                wm_tensor_map *map) {
+                                wm_tensor_map *map, wm_tensor_map *end_map) {
     const bool groups_k = wm_groups_k(problem->layout);
     view.row_stride = view.col_stride;
     if (groups_k)
@@ -35,7 +44,7 @@ static wm_status map_transposed(const wm_problem *problem, wm_view view, wm_map_
                                  square,
                                  true,
                                  .reads_ahead = shape.reads_ahead};
-    return wm_driver_map(&view, across, map);
+    return wm_map_across(&view, across, shape.rows, map, end_map);
 }
 
 /* `square` is 0 unless it is transposed. */
@@ -44,7 +53,7 @@ static wm_status map_operand(const wm_problem *problem, const wm_view *view, i32
     if (!view->group_stride)
         shape.groups = 1;
     if (square)
-        return map_transposed(problem, *view, shape, square, map);
+        return map_transposed(problem, *view, shape, square, map, end_map);
     return wm_map_with_end(view, shape, map, end_map);
 }
 
@@ -83,6 +92,7 @@ wm_status wm_bind_pipeline(const wm_step *step, const wm_plan *plan, i32 launch,
     if (problem->layout == LAYOUT_TABLE) /* Any maps are in the table. */
         return WM_OK;
 
+    const bool narrows = wm_narrows_boxes(*spec);
     const wm_map_shape a_shape = {groups, m, k, p->box_rows, frame.strip_depth, true, .reads_ahead = c->ahead};
     const wm_map_shape b_shape = {p->gemm.schedule.weights,
                                   n,
@@ -93,10 +103,12 @@ wm_status wm_bind_pipeline(const wm_step *step, const wm_plan *plan, i32 launch,
                                   true,
                                   .reads_ahead = c->ahead};
     if (!wm_quantizes(problem) && !spec->a_by_threads && spec->gathers != 1)
-        WM_TRY(map_operand(problem, &p->gemm.a, spec->a_transposed * frame.square, a_shape, &p->a_map,
-                           wm_rows_are_aligned(problem->layout) ? &p->a_end_map : NULL));
+        WM_TRY(
+            map_operand(problem, &p->gemm.a, spec->a_transposed * frame.square, a_shape, &p->a_map,
+                        (spec->a_transposed ? narrows : wm_rows_are_aligned(problem->layout)) ? &p->a_end_map : NULL));
     if (!spec->b_by_threads && spec->gathers != 2)
-        WM_TRY(map_operand(problem, &p->gemm.b, spec->b_transposed * frame.square, b_shape, &p->b_map, &p->b_end_map));
+        WM_TRY(map_operand(problem, &p->gemm.b, spec->b_transposed * frame.square, b_shape, &p->b_map,
+                           !spec->b_transposed || narrows ? &p->b_end_map : NULL));
     return spec->staging && !spec->gate
                ? wm_map_results(&p->gemm.d, wm_stacks_outputs(problem->layout) ? groups : 1, problem, plan, p)
                : WM_OK;
