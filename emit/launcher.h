@@ -35,7 +35,7 @@ typedef struct {
     int64_t split_k_mode, split_k_slices;
     void *workspace;
     int64_t workspace_bytes;
-    int device;
+    int device, table_is_on_host;
 } wm_emitted_call;
 
 wm_status wm_emitted_run(const wm_emitted_call *given, void *stream);

@@ -102,6 +102,8 @@ class _Operation:
             types.update(split_k_mode=ctypes.c_int64, split_k_slices=ctypes.c_int64)
         types.update(alpha=ctypes.c_double, beta=ctypes.c_double, expected_m=ctypes.c_int64)
         types.update(workspace=ctypes.c_void_p, workspace_bytes=ctypes.c_int64, device=ctypes.c_int)
+        if "table" in slots:
+            types.update(table_is_on_host=ctypes.c_int)
         self.struct = type("Args", (ctypes.Structure,), {"_fields_": [*types.items()]})
         self.library = functools.cache(self._load)  # Before Python 3.12, a fork could inherit cached_property's lock.
 
@@ -142,8 +144,8 @@ class _Operation:
             raise ValueError(f"a is on {device}: it must be on the CPU or a CUDA device")
         return {name: self.slots[name].take(name, tensor, device) for name, tensor in given.items()}
 
-    def _launch(self, tensors: dict[str, Tensor], **numbers: object) -> None:
-        first = next(iter(tensors.values()))
+    def _launch(self, first: Tensor, tensors: dict[str, Tensor], **numbers: object) -> None:
+        """On the device of `first`."""
         views = {name: (t.data_ptr(), tuple(t.shape), t.stride()) for name, t in tensors.items()}
         args = self.struct(**views, **{"alpha": 1, **numbers}, device=first.get_device())
         size, plan = ctypes.c_int64(), ctypes.create_string_buffer(160)
@@ -163,7 +165,7 @@ class _Operation:
         """Rows that are in no group are zero."""
         order = torch.channels_last if len(shape) == 4 else torch.contiguous_format
         d = torch.empty(shape, dtype=self.slots["d"].dtype, device=t["a"].device, memory_format=order)
-        self._launch(t | {"d": d.zero_() if "index" in t else d}, beta=_beta(beta, "c" in t), **numbers)
+        self._launch(t["a"], t | {"d": d.zero_() if "index" in t else d}, beta=_beta(beta, "c" in t), **numbers)
         return _tied([d], *t.values(), beta, *numbers.values())
 
     def gemm(
@@ -229,7 +231,6 @@ class _Operation:
         self, A: Sequence[Tensor], B: Sequence[Tensor], C: Sequence[Tensor] | None = None, alpha: float = 1.0,
         beta: float | None = None,
     ) -> list[Tensor]:  # fmt: skip
-        """The table of problems is copied from the host, so a graph cannot capture this."""
         beta = _beta(beta, C is not None)
         if len(B) != len(A) or (C is not None and len(C) != len(A)):
             raise ValueError(f"A has {len(A)} matrices: B, and C if it is given, must have as many")
@@ -243,5 +244,6 @@ class _Operation:
                 raise ValueError(f"problem {i} must be [M, K], [K, N] and [M, N], all on {device}")
             rows.append([m, n, k, *(number for x in matrices for number in (x.data_ptr(), *x.stride()))])
         if rows:
-            self._launch({"table": torch.tensor(rows, device=device)}, alpha=alpha, beta=beta)
+            table = torch.tensor(rows, device="cpu")
+            self._launch(problems[0]["a"], {"table": table}, alpha=alpha, beta=beta, table_is_on_host=1)
         return [_tied([t.pop("d")], *t.values(), alpha, beta) for t in problems]

@@ -67,6 +67,14 @@ static void write_fields(const blueprint *r, wm_text *text) {
                   "    int64_t split_k_slices; /* the most, or 0 for the planner's choice */\n");
 }
 
+static void write_last_fields(const blueprint *r, wm_text *text) {
+    if (r->shape->kind == GROUPED_GEMM)
+        wm_append(text, "    /* If not 0, the table is in host memory and has no gaps. Each function below then reads "
+                        "and checks it, and\n"
+                        "     * keeps nothing of it. Hopper is faster so, if the workspace is on 128 bytes. */\n"
+                        "    int table_is_on_host;\n");
+}
+
 static void write_tensors(const blueprint *r, wm_text *text) {
     for (int i = 0; i < GEMM_TENSORS; i++) {
         const char *name = TENSOR_NAMES[i];
@@ -77,6 +85,8 @@ static void write_tensors(const blueprint *r, wm_text *text) {
             wm_append(text, "%c", toupper((unsigned char)*c));
         wm_append(text, "] = {x->%s.data, x->%s.shape, x->%s.strides},\n", name, name, name);
     }
+    if (r->shape->kind == GROUPED_GEMM)
+        wm_append(text, "        .table_is_on_host = x->table_is_on_host,\n");
     if (r->shape->kind == CONV2D)
         wm_append(text,
                   "        .stride = x->stride,\n        .padding = x->padding,\n        .dilation = x->dilation,\n"
@@ -221,7 +231,7 @@ void fill_template(const char *template, const blueprint *r, const char *support
         {"@FIELDS@", write_fields},     {"@TENSORS@", write_tensors},   {"@EMBEDS@", write_embeds},
         {"@KERNELS@", write_kernels},   {"@PLANS@", write_plans},       {"@KERNEL_NAMES@", write_kernel_names},
         {"@SHAPE@", write_shape},       {"@EXAMPLE@", write_example},   {"@RESULT@", write_result},
-        {"@DEFAULTS@", write_defaults}, {"@FAMILIES@", write_families},
+        {"@DEFAULTS@", write_defaults}, {"@FAMILIES@", write_families}, {"@LAST_FIELDS@", write_last_fields},
     };
     for (const char *at = template; *at;) {
         size_t i = 0;

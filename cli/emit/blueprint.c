@@ -6,7 +6,7 @@
 
 #include "exec/gpu.h"
 #include "families/repack.h"
-#include "families/table.h"
+#include "families/upload.h"
 #include "jit/source.h"
 #include "ops/common/copies.h"
 
@@ -72,6 +72,18 @@ static wm_status add_call(const wm_target *target, const wm_shape *shape, int64_
     return WM_OK;
 }
 
+/* A table on the host is sent by a kernel, which also gives aligned problems their tensor maps. */
+static wm_status add_lists(const wm_target *target, const wm_shape *shape, int64_t m, blueprint *r) {
+    wm_call call;
+    wm_plan plan;
+    WM_TRY(lower(target, shape, m, COPY_NEVER, &call));
+    wm_problem *p = &call.steps->problem;
+    p->d_fits_tma = p->aligned_results = wm_gains_by_maps(p->a.type, p->a_order, p->b_order, target->device.arch);
+    if (wm_plan_step(&call, call.steps, target, &plan) == WM_OK)
+        WM_TRY(add_plan(&plan, r));
+    return add_once(r->kernels, &r->kernel_count, &(wm_spec){.family = &wm_upload_family}, sizeof(wm_spec));
+}
+
 /* Any call may bring tensors that need them. */
 static wm_status add_copiers(const wm_shape *shape, blueprint *r) {
     const bool has_copies = shape->kind == CONV2D || (shape->kind == GEMM && wm_may_be_copied(shape->a_type)) ||
@@ -94,7 +106,7 @@ static wm_status add_calls(const wm_target *target, wm_shape shape, int64_t m, b
         shape.conv.split_k_slices = mode ? slices : 1;
         WM_TRY(add_call(target, &shape, m, r));
     }
-    return WM_OK;
+    return shape.kind == GROUPED_GEMM ? add_lists(target, &shape, m, r) : WM_OK;
 }
 
 wm_status make_blueprint(const request *r, blueprint *out) {

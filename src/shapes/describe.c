@@ -174,21 +174,31 @@ wm_status wm_lower_shape(const wm_shape *shape, const wm_operands *x, const wm_o
         const uint32_t flags =
             rounds | (shape->order & 2 ? WM_A_IS_COLUMN_MAJOR : 0) | (shape->order & 1 ? WM_B_IS_COLUMN_MAJOR : 0);
         const int64_t rows = shape->expected_m ? shape->expected_m : divide_up(t[A].shape[0], shape->groups);
-        const wm_grouped_gemm_args args = {sizeof args,
-                                           flags,
-                                           t[TABLE],
-                                           t[A].type,
-                                           t[B].type,
-                                           t[C].type,
-                                           t[D].type,
-                                           rows,
-                                           shape->n,
-                                           shape->k,
-                                           .status = t[STATUS],
-                                           .alpha = &x->alpha,
-                                           .beta = &x->beta,
-                                           .slope = USUAL_SLOPE,
-                                           .activation = shape->activation};
+        wm_grouped_gemm_args args = {sizeof args,
+                                     flags,
+                                     t[TABLE],
+                                     t[A].type,
+                                     t[B].type,
+                                     t[C].type,
+                                     t[D].type,
+                                     rows,
+                                     shape->n,
+                                     shape->k,
+                                     .status = t[STATUS],
+                                     .alpha = &x->alpha,
+                                     .beta = &x->beta,
+                                     .slope = USUAL_SLOPE,
+                                     .activation = shape->activation};
+        if (x->lists) {
+            args.table.type = WM_NONE;
+            args.count = t[TABLE].shape[0];
+            args.a = x->lists;
+            args.b = x->lists + args.count;
+            args.c = t[C].type ? x->lists + 2 * args.count : NULL;
+            args.d = x->lists + 3 * args.count;
+            args.workspace = x->workspace;
+            args.workspace_bytes = x->workspace_bytes;
+        }
         return wm_lower(wm_lower_grouped_gemm, &args, options, aim, call);
     }
     const wm_gemm_args args = {sizeof args,

@@ -29,6 +29,7 @@ typedef struct {
     double alpha, beta;
     void *workspace;
     int64_t workspace_bytes;
+    const wm_tensor *lists; /* If not NULL, they stand for the table: every problem's a, then b, c and d. */
 } wm_operands;
 
 /* What the next two functions do for a shape of layers.c. */

@@ -283,6 +283,15 @@ def test_the_other_operations_are_tuned_too(tmp_path, problem, entry):
     assert f"plan     {winner} (tuned)" in cli(f"bench {problem}", WARPMILL_TUNING_FILE=path)
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+def test_a_call_with_copies_is_tuned_as_it_runs(tmp_path):
+    path, problem = tmp_path / "card.tuning", "gemm --a-type tf32 --order nn --m 8192 --n 64 --k 1024"
+    winner = re.search(r"with (broad\S+)", cli(f"tune {problem}", WARPMILL_TUNING_FILE=path))[1]
+    assert " order=kk " in path.read_text()  # that of the copies
+    assert f"plan     {winner} (tuned)" in cli(f"bench {problem}", WARPMILL_TUNING_FILE=path)
+
+
 @pytest.mark.parametrize("layer", ["moe --m 64 --top-k 2", "moe-masked --m 64 --expected-m 16"])
 def test_both_gemms_of_a_layer_obey_the_file(tmp_path, layer):
     shape = f"{layer} --n 256 --k 1024 --groups 8"
