@@ -41,6 +41,8 @@ static const struct {
     {"shrink:16x16", "segment-gemm --m 40 --n 16 --k 2048 --groups 8"},
     {"shrink:32x24", "hc-prenorm --m 70 --n 24 --k 2048"},
     {"expand:16x256", "segment-gemm --m 40 --n 1024 --k 16 --groups 8"},
+    {"compact:32x32", "conv2d-fprop" IMAGES " --channels 24"},
+    {"compact:16x32", "conv2d-dgrad" IMAGES " --channels 24"},
     {"stem", "conv2d-fprop" STEM},
     {"stem", "conv2d-dgrad" STEM},
     {"stem", "conv2d-wgrad" STEM},

@@ -95,6 +95,10 @@ WM_INLINE wm_taps wm_taps_of(const wm_conv_params *p, i32 pass, i32 axis, i32 ph
     if (pass != PASS_DGRAD)
         return taps;
     /* They are taken from the last, so that the pixels which they meet ascend. */
+    if (x.stride == 1) { /* The rest would take a tenth of a short call. */
+        const wm_taps all = {x.taps, x.taps - 1, -1, x.padding - (x.taps - 1) * x.dilation, x.dilation};
+        return all;
+    }
     taps.count = 0;
     taps.skip = -p->periods[axis];
     taps.hop = p->hops[axis];
@@ -125,7 +129,7 @@ WM_INLINE wm_digits wm_split(i32 number, wm_divisor base) {
 WM_INLINE wm_window wm_window_of(const wm_conv_params *p, i32 pass, i32 group) {
     const wm_digits phase = wm_split(group, p->phases_across);
     wm_window w = {wm_taps_of(p, pass, DOWN, phase.quotient), wm_taps_of(p, pass, ACROSS, phase.rest), p->taps_across};
-    if (pass == PASS_DGRAD)
+    if (pass == PASS_DGRAD && p->shape.axes[ACROSS].stride > 1)
         w.taps_across = wm_divisor_of((u32)wm_max(1, w.across.count));
     return w;
 }

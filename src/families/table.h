@@ -16,6 +16,7 @@
     ROW(share)                                                                                                         \
     ROW(shrink)                                                                                                        \
     ROW(expand)                                                                                                        \
+    ROW(compact)                                                                                                       \
     ROW(stem)                                                                                                          \
     ROW(portable)                                                                                                      \
     ROW(general)                                                                                                       \

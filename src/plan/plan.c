@@ -78,6 +78,8 @@ typedef struct {
 static bool is_better(const wm_terms *terms, const wm_plan *plan, const wm_plan *other) {
     if (plan->config.family->is_last_resort != other->config.family->is_last_resort)
         return other->config.family->is_last_resort;
+    if (plan->is_preferred != other->is_preferred)
+        return plan->is_preferred;
     return cuts_nothing(terms, plan) == cuts_nothing(terms, other) ? plan->estimated_us < other->estimated_us
                                                                    : cuts_nothing(terms, other);
 }

@@ -59,6 +59,49 @@ def test_random_geometry(device, which):
         Problem(case, which, device, True).run(sm_budget=draw.choice((None, None, 1, 5)))
 
 
+@pytest.mark.parametrize("which", PASSES[:2])
+def test_the_compact_kernel_takes_few_channels_as_they_lie(which):
+    def plan(channels, **settings):
+        x, w = (
+            torch.empty(n, size, size, channels, dtype=FP16).permute(0, 3, 1, 2)
+            for n, size in ((32, 56), (channels, 3))
+        )
+        call = (warpmill.conv2d, x, w) if which == "fprop" else (warpmill.conv2d_dgrad, x.shape, w, x)
+        return warpmill.plans(*call, padding=1, arch="sm_90a", **settings)[0]
+
+    for channels in 8, 24, 32, 40:
+        assert (plan(channels).name.split(":")[0], plan(channels).workspace_bytes) == ("compact", 0)
+    assert plan(64).name.startswith("broad")
+    assert plan(32, batch_invariant=True).name.startswith("broad")
+    with pytest.raises(NotImplementedError, match="the filters are too large"):
+        plan(128, plan="compact:32x32")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("which", PASSES[:2])
+def test_the_compact_kernel_in_random_geometry(which):
+    draw = random.Random(which)
+    for _ in range(40):
+        size, taps, stride, padding, dilation = (
+            (draw.randint(low, high), draw.randint(low, high))
+            for low, high in ((10, 25), (1, 4), (1, 3), (0, 4), (1, 3))
+        )
+        inputs, outputs = (draw.choice((8, 24, 40)) for _ in range(2))
+        form = draw.choice(("dense", "sliced", "cropped"))
+        case = Case(
+            (draw.choice((1, 9)), inputs, *size), (outputs, *taps), stride, padding, dilation, form=form, d_form=form
+        )
+        plan = draw.choice(("compact:32x32", "compact:16x8,warps=5"))
+        Problem(case, which, "cuda", True).run(plan=plan, sm_budget=draw.choice((None, 1, 5)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("slices", [17, 48, 49, 131])
+def test_lanes_that_share_many_parts(slices):
+    case = Case((9, 40, 50, 41), (24, 1, 1), d_type=FP32, c="out", beta=2)
+    Problem(case, "wgrad", "cuda", True).run(split_k_mode="parallel", split_k_slices=slices)
+
+
 def test_dilation_counts_once(device):
     x, weight = torch.ones(1, 1, 8, 8, device=device), torch.ones(1, 1, 3, 3, device=device)
     assert warpmill.conv2d(x, weight, dilation=2).tolist() == [[[[9.0] * 4] * 4]]

@@ -31,7 +31,7 @@ GEMMS = {
 CONVOLUTIONS = {
     "channels_45": ConvCase((8, 45, 60, 61), (45, 3, 3), 1, 1, c="out", bias=True, **FORMULA),
     "nchw": ConvCase((8, 64, 59, 61), (72, 3, 2), (2, 1), 1, form="nchw", d_form="nchw"),
-    "channels_40": ConvCase((16, 40, 60, 61), (40, 3, 3), 1, 1),
+    "channels_40": ConvCase((16, 40, 60, 61), (136, 3, 3), 1, 1),
     "pointwise": ConvCase((8, 45, 60, 61), (99, 1, 1), c="channels", bias=True, **FORMULA),
     "channels_13": ConvCase((8, 13, 60, 61), (21, 3, 3), 1, 1, dtype=BF16),
     "tf32": ConvCase((20, 45, 30, 25), (137, 3, 3), (3, 2), 1, (1, 2), FP32, tf32=True, c="own", beta=1),
@@ -58,13 +58,13 @@ def test_gemms(name):
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolutions(name, which):
     problem = ConvProblem(CONVOLUTIONS[name], which, "cuda", exact=True)
-    assert unstreamed_bytes(problem, *problem.operands) > 0
+    assert (unstreamed_bytes(problem, *problem.operands) > 0) == ((name, which) != ("channels_40", "wgrad"))
     problem.run()
 
 
 @pytest.mark.parametrize("which", PASSES)
 def test_single_pixels_of_a_few_channels_are_a_gemm(device, which):
-    problem = ConvProblem(ConvCase((4, 24, 30, 31), (16, 1, 1), c="out", bias=True, **FORMULA), which, device, True)
+    problem = ConvProblem(ConvCase((4, 13, 30, 31), (16, 1, 1), c="out", bias=True, **FORMULA), which, device, True)
     assert not problem.plans("sm_90a")[0].startswith("portable")
     assert problem.plans("sm_90a", batch_invariant=True)[0].startswith("portable")
     problem.run()

@@ -14,6 +14,7 @@ PIPELINE = "split pair room resident stages staging box band tail prefetch evict
 TAKEN = {
     "general": "stream",
     "stem": "stream warps rows",
+    "compact:32x32": "warps",
     "tall:128x64": PIPELINE,
     "skinny:16x64": PIPELINE,
     "tmem:128x64": PIPELINE,

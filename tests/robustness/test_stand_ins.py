@@ -25,7 +25,7 @@ def test_selftest_runs_each_cards_families(arch):
     hoppers = {"tall", "skinny", "slim", "broad", "share"}
     own = {None: hoppers, "sm_100a": {"tmem"}, "sm_103a": {"tmem"}}.get(arch, set())
     report = cli("selftest", WARPMILL_STAND_IN=arch, WARPMILL_NVRTC_OPTIONS=EMULATION if "tmem" in own else None)
-    everywhere = {"helper", "mqa", "general", "portable", "packed", "shrink", "expand", "stem"}
+    everywhere = {"helper", "mqa", "general", "portable", "packed", "shrink", "expand", "compact", "stem"}
     assert families_that_passed(report) == everywhere | own
 
 

@@ -22,6 +22,7 @@ FEATURES = {
     "formula": Case((2, 64, 12, 10), (64, 3, 3), 2, 1, c="out", activation="relu", **_FULL),
     "formula_in_fp32": Case((2, 72, 8, 9), (64, 2, 2), d_type=FP32, c="channels", activation="gelu", **_FULL),
     "formula_of_stem": Case((2, 1, 20, 33), (40, 5, 5), 2, 2, c="own", activation="leaky_relu", d_form="nchw", **_FULL),
+    "formula_of_few": Case((2, 40, 9, 13), (48, 3, 2), (1, 2), 1, c="own", activation="gelu", form="cropped", **_FULL),
     "sliced": Case((2, 64, 9, 9), (72, 3, 3), 1, 1, form="sliced", d_form="sliced"),
     "cropped": Case((2, 64, 9, 9), (72, 3, 3), 1, 1, form="cropped", d_form="cropped"),
     "misaligned": Case((2, 64, 9, 9), (72, 3, 3), 1, 1, form="misaligned", d_form="misaligned"),

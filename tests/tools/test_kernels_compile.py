@@ -121,6 +121,9 @@ def test_convolutions(which):
         (formula, "broad:128x128"),
         (odd, "portable:128x128"),
     ]
+    if which != "wgrad":
+        few = conv_oracle.Problem(conv_cases.ALL["formula_of_few"], which, "cpu", True)
+        jobs += [(few, "compact:32x32"), (few, "compact:32x64")]
     assert_clean([*jobs, (stem, next(plan for plan in stem.plans() if plan.startswith("stem")))])
 
 

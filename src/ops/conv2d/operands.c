@@ -1,5 +1,6 @@
 #include "ops/conv2d/operands.h"
 
+#include "families/compact.h"
 #include "families/parts/conv_maps.h"
 #include "families/stem.h"
 #include "ops/common/gemm_step.h"
@@ -49,8 +50,8 @@ static bool suits_im2col(const wm_conv *c, i64 tap_bytes) {
 /* Whatever the strides of its operands, which may be yet to be copied. wgmma can only transpose 16-bit types. */
 static bool may_fit_im2col(const operands *x, const wm_conv *c) {
     const i32 bytes = wm_type_bytes(x->at->view.type);
-    /* Only in wgrad is the portable kernel so slow that padding may count. */
-    const i64 channels = c->pass == PASS_WGRAD ? channels_of(x, 1) : wm_tap_channels(c);
+    /* Only in wgrad is the portable kernel so slow that padding may count, and that 24 channels are enough. */
+    const i64 channels = c->pass == PASS_WGRAD ? wm_round_up(channels_of(x, 1), 16) : wm_tap_channels(c);
     return (bytes == 2 || (bytes == 4 && (c->pass == PASS_FPROP || x->has_turned_filters))) && !is_odd(x, 0) &&
            !is_odd(x, 1) && suits_im2col(c, channels * bytes);
 }
@@ -149,12 +150,13 @@ static bool choose_copies(const wm_call *call, int32_t arch, const wm_step *step
 }
 
 /* TMA is slow to fill up a line that ends within a half. So an image or filters that it could load as they lie may
- * still be worth padding, which changes no sum. dgrad's filters are then turned, to end with the depth. */
+ * still be worth padding, which changes no sum. dgrad's filters are then turned, to end with the depth. wgrad has
+ * narrow boxes instead. */
 static void choose_padding(const wm_call *call, const wm_step *step, operands *given) {
     const wm_conv *c = &step->conv.shape;
     const i32 each = wm_type_bytes(given->at->view.type), half = LINE_BYTES / 2 / each;
-    for (int i = 1; i >= (c->pass == PASS_WGRAD); i--) {
-        const bool turns = i && c->pass == PASS_DGRAD, is_image = !i || c->pass == PASS_WGRAD;
+    for (int i = 1; i >= 0; i--) {
+        const bool turns = i && c->pass == PASS_DGRAD;
         const i32 rest = each * ((turns && c->outputs % half ? c->outputs : given->at[i].sizes[3]) % half);
         if (!rest)
             continue;
@@ -163,7 +165,7 @@ static void choose_padding(const wm_call *call, const wm_step *step, operands *g
         if (turns)
             turn_filters(&x);
         const double bytes = bytes_of_copies(&x), before = bytes_of_copies(given);
-        if ((given->is_padded[i] || wm_pays_to_pad(&step->problem, is_image, rest, before == 0, bytes - before)) &&
+        if ((given->is_padded[i] || wm_pays_to_pad(&step->problem, !i, rest, before == 0, bytes - before)) &&
             wm_takes_copies(call, bytes, true))
             *given = x;
     }
@@ -180,6 +182,11 @@ static bool as_matrix(const wm_array *x, wm_view *matrix) {
     return stride >= 0;
 }
 
+/* An emitted call that has no such kernel asks again, for every copy. */
+static bool goes_to_compact(const wm_call *call, const wm_problem *p) {
+    return call->copying != COPY_ALWAYS && wm_suits_compact(p);
+}
+
 /* A convolution of single pixels is a plain GEMM, and the fast kernels take any number of channels in that form. */
 static bool may_become_gemm(const wm_call *call, const wm_step *step) {
     const wm_problem *p = &step->problem;
@@ -188,7 +195,8 @@ static bool may_become_gemm(const wm_call *call, const wm_step *step) {
             return false;
     int32_t arch;
     return !step->conv.fits_im2col && p->b.bits <= 16 && !p->terms.batch_invariant && !wm_is_empty(p) && p->k &&
-           !wm_suits_stem(p) && call->copying != COPY_NEVER && wm_arch_of_call(call, &arch) == WM_OK && arch;
+           !wm_suits_stem(p) && (p->a_order != ORDER_ALONG_K || !goes_to_compact(call, p)) &&
+           call->copying != COPY_NEVER && wm_arch_of_call(call, &arch) == WM_OK && arch;
 }
 
 /* False, with the step as it was, unless each tensor is a matrix. */
@@ -235,8 +243,9 @@ wm_status wm_close_conv(wm_call *call, const wm_array tensors[3], bool rounds_to
         g->c = wm_turned(g->c);
     }
     const int64_t first_choice_bytes = call->scratch_bytes + (int64_t)bytes_of_copies(&x);
-    if (arch == 90 && wm_may_be_copied(step->problem.a.type) && may_fit_im2col(&x, &step->conv.shape) &&
-        !wm_suits_stem(&step->problem))
+    if (arch == 90 && step->conv.shape.pass != PASS_WGRAD && wm_may_be_copied(step->problem.a.type) &&
+        may_fit_im2col(&x, &step->conv.shape) && !wm_suits_stem(&step->problem) &&
+        !goes_to_compact(call, &step->problem))
         choose_padding(call, step, &x);
     wm_copies copies;
     wm_start_copies(call, &copies);

@@ -31,10 +31,10 @@ bool wm_pays_to_copy_results(const wm_problem *p, const wm_view *d, const wm_vie
  * delay is otherwise hidden unless they are transposed, or each tap has only that line. */
 bool wm_pays_to_pad(const wm_problem *p, bool of_image, i32 rest, bool adds_launch, double moved_bytes) {
     const wm_conv *c = &p->conv->shape;
-    const bool is_wgrad = c->pass == PASS_WGRAD, has_one_line = wm_bytes_of(p->b, c->pitch) <= (double)LINE_BYTES;
-    const double taps = (double)(is_wgrad ? p->n : wm_group_depth(p)) / c->pitch;
-    const double pixels = is_wgrad ? p->k : (double)p->groups * p->m;
-    const double image_lines = pixels * taps * (is_wgrad ? wm_ceil_div(p->m, 128) : wm_ceil_div(p->n, 256));
+    const bool has_one_line = wm_bytes_of(p->b, c->pitch) <= (double)LINE_BYTES;
+    const double taps = (double)wm_group_depth(p) / c->pitch;
+    const double pixels = (double)p->groups * p->m;
+    const double image_lines = pixels * taps * wm_ceil_div(p->n, 256);
     const double tiles = ceil(pixels / 192);
     const double saved = of_image                ? image_lines * (rest % 32 ? 19e-6 : 5e-6)
                          : c->pass == PASS_DGRAD ? tiles * wm_group_depth(p) * 25e-6

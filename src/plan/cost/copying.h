@@ -10,5 +10,5 @@ bool wm_pays_to_copy_operands(const wm_problem *p, bool a_is_odd, bool b_is_odd,
 /* `d` and `c` are NULL unless they would be copied. */
 bool wm_pays_to_copy_results(const wm_problem *p, const wm_view *d, const wm_view *c, double moved_bytes);
 
-/* Of a convolution's image, or else its filters, whose channels end `rest` bytes into half a line. */
+/* Of the image of fprop or dgrad, or else its filters, whose channels end `rest` bytes into half a line. */
 bool wm_pays_to_pad(const wm_problem *p, bool of_image, i32 rest, bool adds_launch, double moved_bytes);
