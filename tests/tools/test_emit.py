@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import itertools
 import os
 import re
 import sys
@@ -43,6 +44,20 @@ CONVOLUTIONS = {
     "dgrad": f"conv2d-dgrad {IMAGES} --stride 2 --padding 1",
     "wgrad": f"conv2d-wgrad {IMAGES}",
 }
+# These are built only where a GPU can run them. A plan keeps a folder's kernels few.
+LARGE, TF32_IMAGES = "--m 1001 --n 1203 --k 777", "--batch 32 --channels 64 --size 14 --k 128 --filter 3 --a-type tf32"
+ODD_IMAGES = "--batch 8 --channels 45 --size 30,31 --k 45 --filter 3 --padding 1 --a-type fp16"
+FOR_GPUS = {
+    "fp32": ("gemm --a-type fp32 --order nn --m 256 --n 384 --k 512", {"portable"}),
+    "fp64": ("gemm --a-type fp64 --order nn --m 256 --n 384 --k 512", {"portable"}),
+    "unaligned": (f"gemm --order nn {LARGE} --plan broad:128x128", {"broad", "repack"}),
+    "transposed": (f"gemm --a-type tf32 --order tn {LARGE} --plan broad:128x96", {"broad", "repack"}),
+    "odd_dgrad": (f"conv2d-dgrad {ODD_IMAGES} --plan broad:128x64", {"broad", "repack"}),
+    "odd_wgrad": (f"conv2d-wgrad {ODD_IMAGES} --plan broad:64x64,stream=2", {"broad", "repack", "add_parts"}),
+    "tf32_dgrad": (f"conv2d-dgrad {TF32_IMAGES} --plan broad:64x64", {"broad", "repack"}),
+    "tf32_wgrad": (f"conv2d-wgrad {TF32_IMAGES} --plan broad:64x64,stream=2", {"broad", "repack", "add_parts"}),
+    "few_channels": (f"conv2d-fprop {IMAGES} --channels 24 --k 32 --plan compact:32x32", {"compact", "repack"}),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +93,8 @@ def emitted(tmp_path_factory):
     def module_of(kind):
         folder = tmp_path_factory.mktemp("emitted") / "a folder" / kind
         sizes = {"m": M, "n": N, "k": K} if kind in KINDS else {}
-        warpmill.emit((KINDS | CONVOLUTIONS)[kind], **sizes, arch="sm_90a", name=kind, out=folder, torch=True)
+        line = FOR_GPUS[kind][0] if kind in FOR_GPUS else (KINDS | CONVOLUTIONS)[kind]
+        warpmill.emit(line, **sizes, arch="sm_90a", name=kind, out=folder, torch=True)
         build(folder)
         spec = importlib.util.spec_from_file_location(kind, folder / f"{kind}.py")
         sys.modules[kind] = module = importlib.util.module_from_spec(spec)
@@ -154,7 +170,8 @@ def calls_of(kind, device, m=M, n=N, k=K):
     else:
         for alpha, beta in (1, 0), (0.5, 0), (1, 2), (-2, 1):
             if kind == "grouped":
-                a, b, c = [x(m, k), x(0, 8), x(9, 72)], [x(k, n), x(8, 8), x(72, 33)], [x(m, n), x(0, 8), x(9, 33)]
+                cols = 40 if alpha == 1 else 33  # The kernel with tensor maps needs every problem to be aligned.
+                a, b, c = [x(m, k), x(0, 8), x(9, 72)], [x(k, n), x(8, 8), x(72, cols)], [x(m, n), x(0, 8), x(9, cols)]
                 yield (a, b, c, alpha, beta), {}, warpmill.grouped_gemm(a, b, c=c, alpha=alpha, beta=beta)
                 continue
             lead, inputs = (GROUPS,) * (kind == "batched"), FP16 if kind == "plain" else BF16
@@ -182,6 +199,15 @@ def test_results_on_tensor_cores_at_the_emitted_size_and_others(emitted, plans_r
     assert all("stream=1" in plan for plan in plans) == (kind == "streamed")
 
 
+def assert_convolves(module, problem, *split):
+    case, (first, second, *rest) = problem.case, problem.operands
+    operands = {"fprop": (first, second), "dgrad": (first, *rest, second), "wgrad": (second, *rest, first)}
+    c = problem.c.to(problem.device, memory_format=torch.channels_last)
+    result = module.run(*operands[problem.which], c, *problem.geometry.values(), case.alpha, case.beta, *split)
+    assert torch.equal(result, problem.run())
+    assert result.is_contiguous(memory_format=torch.channels_last)
+
+
 @pytest.mark.parametrize("kind", CONVOLUTIONS)
 @pytest.mark.parametrize(("mode", "slices"), [("serial", 1), ("serial", 3), ("parallel", 7)])
 def test_convolutions_take_cutlasss_arguments(emitted, plans_run, device, kind, mode, slices):
@@ -200,21 +226,68 @@ def test_convolutions_take_cutlasss_arguments(emitted, plans_run, device, kind, 
             c="own",
             activation=activation,
         )
-        problem = conv_oracle.Problem(case, kind, device, True)
-        first, second, *rest = problem.operands
-        operands = (
-            (first, second)
-            if kind == "fprop"
-            else (first, *rest, second)
-            if kind == "dgrad"
-            else (second, *rest, first)
-        )
-        c = problem.c.to(device, memory_format=torch.channels_last)
-        result = module.run(*operands, c, stride, padding, dilation, alpha, beta, mode, slices)
-        assert torch.equal(result, problem.run())
-        assert result.is_contiguous(memory_format=torch.channels_last)
+        assert_convolves(module, conv_oracle.Problem(case, kind, device, True), mode, slices)
     assert all(plan.startswith("broad") for plan in plans)
     assert slices == 1 or all(("split=3" if mode == "serial" else "stream=2") in plan for plan in plans)
+
+
+@pytest.mark.parametrize("kind", FOR_GPUS)
+def test_each_kernel_is_emitted(tmp_path, kind):
+    line, families = FOR_GPUS[kind]
+    warpmill.emit(line, arch="sm_90a", name="x", out=tmp_path)
+    assert {re.sub(r"x_\d+_|_\d+x\d+", "", path.stem) for path in tmp_path.glob("*.cu")} == {*families, "general"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("fp32", FP32), ("fp64", torch.float64), ("unaligned", BF16), ("transposed", FP32)]
+)
+def test_plain_types_and_copies(emitted, plans_run, kind, dtype):
+    """TF32 would round the operands of the first two."""
+    plans, is_plain = plans_run(emitted(kind)), kind.startswith("fp")
+    for (m, n, k), beta in itertools.product([(256, 384, 512), *[(1001, 1203, 777)] * (not is_plain)], (0, 2)):
+        a, b, c = (torch.randint(-3, 4, shape, device="cuda").to(dtype) for shape in ((m, k), (k, n), (m, n)))
+        a += is_plain * 2**-12
+        a = a.T.contiguous().T if kind == "transposed" else a
+        result = emitted(kind).run(a, b, c, 0.5, beta)
+        assert torch.equal(result, (0.5 * a.double() @ b.double() + beta * c).to(dtype))
+        assert torch.equal(result, warpmill.gemm(a, b, c=c, alpha=0.5, beta=beta, tf32=kind == "transposed"))
+    assert {plan.split(":")[0] for plan in plans} == {"portable" if is_plain else "broad"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["fprop", "odd_dgrad", "odd_wgrad", "tf32_dgrad", "tf32_wgrad", "few_channels"])
+def test_convolutions_on_copies(emitted, plans_run, kind):
+    plans, is_tf32, is_compact = plans_run(emitted(kind)), kind.startswith("tf32"), kind == "few_channels"
+    x, filters = ((32, 64, 14, 14), 128) if is_tf32 else ((8, 21, 30, 31), 32) if is_compact else ((8, 45, 30, 31), 45)
+    types = {"dtype": FP32 if is_tf32 else FP16, "tf32": is_tf32, "activation": "relu" if kind == "fprop" else None}
+    for beta in 0, 2:
+        case = conv_oracle.Case(x, (filters, 3, 3), (1, 1), (1, 1), (1, 1), alpha=0.5, beta=beta, c="own", **types)
+        assert_convolves(emitted(kind), conv_oracle.Problem(case, "fprop" if is_compact else kind[-5:], "cuda", True))
+    assert {plan.split(":")[0] for plan in plans} == {"compact" if is_compact else "broad"}
+
+
+def test_aligned_lists_get_the_librarys_kernel_with_tensor_maps(emitted, plans_run, device):
+    """Only that one stages its results."""
+    plans = plans_run(emitted("grouped"))
+    assert_agrees(emitted("grouped"), "grouped", device)
+    assert ["staging=0" not in plan for plan in plans] == [True, False, True, False]
+    if device == "cuda":
+        (a, b, *_), _, expected = next(calls_of("grouped", device))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = emitted("grouped").run(a, b)
+        graph.replay()
+        torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+def test_a_bad_table_on_the_host_is_refused(emitted):
+    x, launch = ones(8, 8), emitted("grouped")._OPERATION._launch
+    in_place = torch.tensor([[8, 8, 8, *[x.data_ptr(), 8, 1] * 4]])
+    for table, words in (in_place[:, :14], "must be an array"), (in_place, "overlaps"), (-in_place, "a.0."):
+        with pytest.raises(ValueError, match=words):
+            launch(x, {"table": table}, table_is_on_host=1)
+    assert (x == 1).all()
 
 
 @pytest.mark.parametrize("kind", KINDS | CONVOLUTIONS)
