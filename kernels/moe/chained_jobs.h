@@ -4,16 +4,15 @@
  * running. */
 #pragma once
 #include "moe/runs.h"
-#include "ptx/barrier.h"
 #include "ptx/copy.h"
 #include "ptx/counters.h"
-#include "ptx/shared_memory.h"
 #include "shared/chained.h"
 
 enum {
     TILE_M = SPEC.tile_m,
     CONSUMER_WARPS = 8,
     GATHERERS = 3, /* warps */
+    RING_AT = CHAINED_RING_AT,
     STAGE_BYTES = wm_chained_stage_bytes(TILE_M),
     HALF_BYTES = CHAINED_COLS / 2 * LINE_BYTES,
     ROWS_AT = 2 * HALF_BYTES,
@@ -38,28 +37,8 @@ typedef struct {
     stage_scales scales[CHAINED_STAGES];
     u32 segments[MOST_CHAINED_SEGMENTS + 1]; /* first row * MOST_EXPERTS + expert */
 } control;
-WM_STATIC_ASSERT(sizeof(control) <= CHAINED_RING_AT, "the ring would overlap it");
 
-extern __shared__ __align__(1024) char shared_memory[];
-#define CONTROL ((control *)shared_memory)
-
-typedef struct {
-    u32 stage, parity;
-} ring;
-
-WM_INLINE ring next_stage(const wm_chained_params *p, ring r) {
-    return r.stage + 1 == (u32)p->stages ? ring{0, r.parity ^ 1} : ring{r.stage + 1, r.parity};
-}
-
-WM_INLINE u32 stage_at(ring r) { return address_of(shared_memory) + CHAINED_RING_AT + r.stage * STAGE_BYTES; }
-WM_INLINE u32 full_barrier(ring r) { return address_of(CONTROL->full + r.stage); }
-WM_INLINE u32 empty_barrier(ring r) { return address_of(CONTROL->empty + r.stage); }
-WM_INLINE u32 queued_barrier(u32 turn) { return address_of(CONTROL->queued + turn % QUEUED_JOBS); }
-
-WM_INLINE const job *get_job(u32 turn) {
-    barrier_wait(queued_barrier(turn), turn / QUEUED_JOBS % 2);
-    return &CONTROL->jobs[turn % QUEUED_JOBS];
-}
+#include "moe/job_ring.h"
 
 WM_INLINE i32 start_of(i32 segment) { return (i32)(CONTROL->segments[segment] / MOST_EXPERTS); }
 WM_INLINE i32 expert_of(i32 segment) { return (i32)(CONTROL->segments[segment] % MOST_EXPERTS); }
@@ -70,11 +49,9 @@ WM_INLINE u32 ranges_of(const wm_chained_params *p, i32 segment) {
 
 /* ---- The loader, which is a warp. A lane keeps count of a few neighbouring segments' ranges. ---- */
 
-WM_INLINE void put_job(u32 turn, job j) {
-    if (elect_one()) {
-        CONTROL->jobs[turn % QUEUED_JOBS] = j;
-        barrier_arrive_if(queued_barrier(turn), true);
-    }
+WM_INLINE void announce(u32 turn, job j) {
+    if (elect_one())
+        put_job(turn, j);
     __syncwarp();
 }
 
@@ -108,7 +85,7 @@ WM_INLINE void load_weights(const wm_chained_params *p, job j, bool ends_claim, 
     const float *scale = (const float *)g->b_scale.data + wm_offset(&g->b_scale, expert, block, 0);
     const bool is_last_use = p->evicts && ranges_of(p, j.segment) == 1;
     WM_ROLLED
-    for (i32 strip = 0; strip < strips; strip++, *r = next_stage(p, *r), scale += g->b_scale.col_stride) {
+    for (i32 strip = 0; strip < strips; strip++, *r = next_stage(p->stages, *r), scale += g->b_scale.col_stride) {
         claim_if(ends_claim && strip == strips - 1, p, claim);
         barrier_wait(empty_barrier(*r), r->parity ^ 1);
         if (IS_SCALED) {
@@ -150,11 +127,11 @@ WM_INLINE void load(const wm_chained_params *p, u32 claim) {
         j.tile = (i32)(index - range * g->claims.value) * g->claim_tiles;
         WM_ROLLED
         for (i32 left = wm_min(g->claim_tiles, g->tiles - j.tile); left--; j.tile++, j.waits = false) {
-            put_job(turn++, j);
+            announce(turn++, j);
             load_weights(p, j, !left, &r, &claim);
         }
     }
-    put_job(turn, job{});
+    announce(turn, job{});
     word_loads_finish();
 }
 
@@ -194,7 +171,7 @@ WM_INLINE void gather_job(const wm_chained_params *p, const job *j, i32 thread, 
     for (i32 i = 0; i < SCALE_POINTERS; i++)
         of_a[i] = source_of_row(p, j, thread + i * SCALE_STEP) * (u32)g->a_scale.row_stride;
     WM_ROLLED
-    for (i32 strip = 0; strip < g->strips; strip++, *r = next_stage(p, *r)) {
+    for (i32 strip = 0; strip < g->strips; strip++, *r = next_stage(p->stages, *r)) {
         const u32 to = stage_at(*r) + ROWS_AT + unit_offset(row, unit);
         const stage_scales *scales = &CONTROL->scales[r->stage];
         barrier_wait(empty_barrier(*r), r->parity ^ 1);

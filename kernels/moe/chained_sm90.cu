@@ -163,14 +163,14 @@ WM_INLINE void store_results(const wm_chained_params *p, const job *j, const sum
 
 WM_INLINE void consume(const wm_chained_params *p, i32 consumer) {
     ring r = {};
-    for (u32 turn = 0;; turn++, r = next_stage(p, r)) {
+    for (u32 turn = 0;; turn++, r = next_stage(p->stages, r)) {
         const job *j = get_job(turn);
         const i32 count = uniform(j->count), gemm = uniform(j->gemm);
         if (!count)
             return;
         sums s = {};
         WM_ROLLED
-        for (i32 left = p->gemms[gemm].strips;; r = next_stage(p, r)) {
+        for (i32 left = p->gemms[gemm].strips;; r = next_stage(p->stages, r)) {
             multiply_strip(r, consumer, count, &s);
             arrive_as_warp(empty_barrier(r), --left || gemm);
             if (!left)
@@ -184,7 +184,7 @@ extern "C" __global__ void __launch_bounds__(CHAINED_THREADS, 1)
     warpmill_kernel(const __grid_constant__ wm_chained_params p) {
     const i32 thread = (i32)threadIdx.x, warp = uniform(thread / 32);
     if (warp < QUEUED_JOBS && elect_one()) {
-        barrier_init(queued_barrier(warp), 1);
+        barrier_init(entry_of(CONTROL->queued, warp), 1);
         if (warp < CHAINED_STAGES) {
             barrier_init(full_barrier({(u32)warp}), 1 + GATHERERS);
             barrier_init(empty_barrier({(u32)warp}), CONSUMER_WARPS);

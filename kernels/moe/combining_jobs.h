@@ -3,13 +3,17 @@
  * Jobs are claimed in one order, and each needs only earlier ones. So a block waits only for blocks that are running.
  */
 #pragma once
-#include "ptx/barrier.h"
 #include "ptx/control.h"
 #include "ptx/counters.h"
-#include "ptx/shared_memory.h"
 #include "shared/combining.h"
 
-enum { QUEUED_JOBS = COMBINING_STAGES, CONSUMER_WARPS = ADDING_THREADS / 32, KEPT_RANGES = 636 };
+enum {
+    QUEUED_JOBS = COMBINING_STAGES,
+    RING_AT = COMBINING_RING_AT,
+    STAGE_BYTES = wm_combining_stage_bytes(SPEC.tile_n),
+    CONSUMER_WARPS = ADDING_THREADS / 32,
+    KEPT_RANGES = 636,
+};
 
 /* Whole words: with fields of 16 bits, ptxas 13.0 gave the loader a sheet from a register that it had never set. */
 typedef struct {
@@ -24,18 +28,8 @@ typedef struct {
     job jobs[QUEUED_JOBS];
     u32 ranges[KEPT_RANGES];
 } control;
-WM_STATIC_ASSERT(sizeof(control) <= COMBINING_RING_AT, "the ring would overlap it");
 
-extern __shared__ __align__(1024) char shared_memory[];
-#define CONTROL ((control *)shared_memory)
-
-WM_INLINE u32 entry_of(const u64 *barriers, u32 turn) { return address_of(barriers + turn % QUEUED_JOBS); }
-WM_INLINE u32 lap_of(u32 turn) { return turn / QUEUED_JOBS % 2; }
-
-WM_INLINE job get_job(u32 turn) {
-    barrier_wait(entry_of(CONTROL->queued, turn), lap_of(turn));
-    return CONTROL->jobs[turn % QUEUED_JOBS];
-}
+#include "moe/job_ring.h"
 
 WM_INLINE u32 jobs_of_sheet(const wm_combining_params *p, i32 kind) {
     return kind == ADDS ? wm_ceil_div(p->own.tokens, p->stage_tokens) : *p->own.lists.range_count;
@@ -89,8 +83,7 @@ WM_INLINE void schedule_jobs(const wm_combining_params *p) {
         if (turn)
             barrier_wait(address_of(&CONTROL->taken), ~turn & 1);
         barrier_wait(entry_of(CONTROL->vacant, turn), lap_of(turn) ^ 1);
-        CONTROL->jobs[turn % QUEUED_JOBS] = j;
-        barrier_arrive_if(entry_of(CONTROL->queued, turn), true);
+        put_job(turn, j);
         if (j.kind == NO_JOB)
             return;
     }

@@ -21,23 +21,10 @@ enum {
     SUMS = PIECE_COLS / 2,
     SLOT_BYTES = 2 * TILE_N,
     SLOT_UNITS = SLOT_BYTES / 16,
-    STAGE_BYTES = wm_combining_stage_bytes(TILE_N),
     B_SCALES_AT = 1008,
     SLOTS_AT = 1024,
     B_AT = STAGE_SIDE_BYTES + RANGE_ROWS * LINE_BYTES,
 };
-
-typedef struct {
-    u32 stage, parity;
-} ring;
-
-WM_INLINE ring next_stage(const wm_combining_params *p, ring r) {
-    return r.stage + 1 == (u32)p->stages ? ring{0, r.parity ^ 1} : ring{r.stage + 1, r.parity};
-}
-
-WM_INLINE u32 stage_at(ring r) { return address_of(shared_memory) + COMBINING_RING_AT + r.stage * STAGE_BYTES; }
-WM_INLINE u32 full_barrier(ring r) { return address_of(CONTROL->full + r.stage); }
-WM_INLINE u32 empty_barrier(ring r) { return address_of(CONTROL->empty + r.stage); }
 
 WM_INLINE char *slot_in(const wm_combining_params *p, job j, u32 slot) {
     return p->own.buffers + j.buffer * p->sheet_bytes + (u64)slot * SLOT_BYTES;
@@ -65,7 +52,7 @@ WM_INLINE u32 load_scales(const wm_combining_params *p, job j, ring r, i32 strip
 WM_INLINE void load_strips(const wm_combining_params *p, job j, ring *r) {
     const i32 rows = wm_round_up(j.count, RANGE_BOX_ROWS);
     WM_ROLLED
-    for (i32 strip = 0; strip < p->strips; strip++, *r = next_stage(p, *r)) {
+    for (i32 strip = 0; strip < p->strips; strip++, *r = next_stage(p->stages, *r)) {
         const u32 full = full_barrier(*r);
         barrier_wait(empty_barrier(*r), r->parity ^ 1);
         tma_load(stage_at(*r) + B_AT, full, &p->b_map, j.expert, j.sheet * TILE_N, strip * STRIP_DEPTH, true);
@@ -88,13 +75,13 @@ WM_INLINE void load_results(const wm_combining_params *p, job j, ring *r) {
     barrier_wait(empty_barrier(*r), r->parity ^ 1);
     bulk_load_last_time(stage_at(*r) + STAGE_SIDE_BYTES, full, slot_in(p, j, first), slots * SLOT_BYTES);
     barrier_expect(full, slots * SLOT_BYTES + load_list(stage_at(*r), *r, p->own.lists.weights, first, slots));
-    *r = next_stage(p, *r);
+    *r = next_stage(p->stages, *r);
 }
 
 WM_INLINE void load(const wm_combining_params *p) {
     ring r = {};
     for (u32 turn = 0;; turn++) {
-        const job j = get_job(turn);
+        const job j = *get_job(turn);
         barrier_arrive_if(address_of(&CONTROL->taken), true);
         if (j.kind == NO_JOB)
             break;
@@ -178,7 +165,7 @@ WM_INLINE void multiply_and_promote(const wm_combining_params *p, share s, i32 p
         WM_UNROLL
         for (i32 i = 0; i < SUMS; i++)
             sums[i] = fmaf(product[i], scales[i / 2 % 2], sums[i]);
-        *r = next_stage(p, *r);
+        *r = next_stage(p->stages, *r);
     } while (++strip < p->strips);
     store_piece(p, &s, piece, sums);
 }
@@ -197,7 +184,7 @@ WM_INLINE void multiply_in_place(const wm_combining_params *p, share s, ring *r)
         for (i32 i = 0; i < PIECES; i++)
             wgmma_finish(sums[i]);
         arrive_as_warp(empty_barrier(*r), true);
-        *r = next_stage(p, *r);
+        *r = next_stage(p->stages, *r);
     } while (++strip < p->strips);
     WM_UNROLL
     for (i32 i = 0; i < PIECES; i++)
@@ -211,7 +198,7 @@ WM_INLINE i32 multiply(const wm_combining_params *p, job j, i32 warp, i32 part, 
     const i32 parts = wm_ceil_div(j.count, SLAB_ROWS) * SLAB_PARTS;
     const ring start = *r;
     WM_ROLLED
-    for (i32 strip = 0; part >= parts && strip < p->strips; strip++, *r = next_stage(p, *r)) {
+    for (i32 strip = 0; part >= parts && strip < p->strips; strip++, *r = next_stage(p->stages, *r)) {
         barrier_wait(full_barrier(*r), r->parity);
         arrive_as_warp(empty_barrier(*r), true);
     }
@@ -265,7 +252,7 @@ WM_INLINE uint4 add_choices(const wm_combining_params *p, const u32 *weights, co
 }
 
 WM_INLINE void add_tokens(const wm_combining_params *p, job j, i32 warp, ring r) {
-    const char *stage = shared_memory + COMBINING_RING_AT + r.stage * STAGE_BYTES;
+    const char *stage = shared_memory + RING_AT + r.stage * STAGE_BYTES;
     const i32 unit = lane_index() % SLOT_UNITS, first = j.first * p->own.top_k;
     barrier_wait(full_barrier(r), r.parity);
     WM_ROLLED
@@ -288,12 +275,12 @@ WM_INLINE void consume(const wm_combining_params *p, i32 warp) {
     ring r = {};
     i32 part = warp / 4;
     for (u32 turn = 0;; turn++) {
-        job j = get_job(turn);
+        job j = *get_job(turn);
         const i32 kind = uniform(j.kind);
         j.count = uniform(j.count);
         if (kind == ADDS) {
             add_tokens(p, j, warp, r);
-            r = next_stage(p, r);
+            r = next_stage(p->stages, r);
         } else if (kind == MULTIPLIES) {
             part = multiply(p, j, warp, part, &r);
         }

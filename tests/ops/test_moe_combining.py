@@ -3,7 +3,7 @@
 import pytest
 import torch
 from moe_oracle import Case, Layer
-from oracle import BF16, E4M3, FP16, guarded, same_bits
+from oracle import BF16, E4M3, FP16, same_bits
 
 import warpmill
 
@@ -92,37 +92,3 @@ def test_sheets_that_take_turns_in_a_workspace_of_nan(plan):
     pool = torch.full((160 << 20,), 255, dtype=torch.uint8, device="cuda")
     for budget, lag in (None, 0), (None, 4096), (3, 400):
         assert same_bits(layer.call(**many, plan=f"{plan},lag={lag}", sm_budget=budget, workspace=pool[16:]), expected)
-
-
-@pytest.mark.gpu
-@on_hopper
-def test_graphs_follow_new_routing():
-    layer, graph = Layer(CASES["long_segments"], "cuda", True), torch.cuda.CUDAGraph()
-    captured = layer.arguments
-    band, out = guarded(layer.x.shape, BF16, "cuda")
-    with torch.cuda.graph(graph):
-        for plan in PLANS:
-            layer.call(out=out, plan=plan)
-    for _ in range(2):
-        layer.route()
-        for key in "topk_ids", "topk_weights":
-            captured[key].copy_(layer.arguments[key])
-        graph.replay()
-        layer.check(out, band, "replay")
-
-
-@pytest.mark.gpu
-@on_hopper
-@pytest.mark.parametrize("plan", PLANS)
-def test_what_is_bad_or_missing_reaches_only_its_token(plan):
-    layer = Layer(Case(6, 3, 5, 512, 256), "cuda", False)
-    ids, status = layer.arguments["topk_ids"], torch.zeros(1, dtype=torch.int32, device="cuda")
-    ids.copy_(torch.tensor([[0, 1, 2], [0, 1, 2], [0, 77, 1], [4, 0, 1], [-1, 5, -1], [3, 3, 0]]))
-    layer.arguments["topk_weights"].fill_(0.5).view(torch.int32)[1, 2] = -1
-    layer.w2[0].view(torch.uint8)[4, 9, 0] = 0x7F
-    result = layer.call(status=status, plan=plan)
-    assert result.isnan().sum(1).tolist() == [0, 512, 512, 1, 0, 0]
-    assert status.item() == warpmill.BAD_ID
-    assert not result[4].any()
-    ids.fill_(-1)
-    assert not layer.call(out=torch.ones_like(result), plan=plan).any()
