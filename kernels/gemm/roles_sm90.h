@@ -43,10 +43,10 @@ extern "C" __global__ void __launch_bounds__(FRAME.threads, FRAME.resident)
         if (SPEC.staging && !SPEC.gate && (!SPEC.pass || p.d_is_matrix))
             tma_prefetch_map(&p.d_map);
     }
-    /* Nobody may use a barrier, here or in the other block of a pair, before it is initialised. */
+    /* Nobody may use a barrier, here or in another block of the cluster, before it is initialised. */
     __syncthreads();
-    if (PAIR)
-        MAY_CLAIM ? cluster_share_memory() : cluster_sync();
+    if (WORKER_BLOCKS > 1)
+        MAY_CLAIM || MAY_CLAIM_IN_LAYER || GATING_BLOCKS > 1 ? cluster_share_memory() : cluster_sync();
 
     if (helper < 0) {
         if (FRAME.consumer_registers)

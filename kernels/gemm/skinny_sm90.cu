@@ -5,6 +5,7 @@
 
 #include "parts/channels.h"
 #include "parts/split_k.h"
+#include "parts/swapped_gate.h"
 #include "ptx/wgmma.h"
 
 /* Of a thread's two rows of b, and of its rows of a. */
@@ -68,8 +69,12 @@ WM_INLINE void consume(const block *b) {
             split_put(b, sums);
             split_finish(b, tile);
         } else {
-            add_extras(&b->p->gemm, tile, b->warp * 16, sums);
-            store_directly(&b->p->gemm, tile, b->warp * 16, sums);
+            if constexpr (IS_GATED) {
+                gate_in_cluster(b, turn, tile, sums);
+            } else {
+                add_extras(&b->p->gemm, tile, b->warp * 16, sums);
+                store_directly(&b->p->gemm, tile, b->warp * 16, sums);
+            }
             __syncwarp();
             queue_release(b, turn, lane_index() == 0);
         }

@@ -15,6 +15,9 @@
 
 WM_STATIC_ASSERT((!SPLITS_K && STRIP_PARTS == 1) || FRAME.pieces == 1, "this needs one piece for each consumer");
 
+/* One piece has the gates and the other the ups. A narrower tile has both in each. */
+enum { GATES_BOTH = IS_GATED && FRAME.is_wide };
+
 typedef struct {
     /* `late` is the piece multiplied last in each strip, and stored during the next tile. `early` is the other one. */
     float early[SUMS], late[SUMS], scratch[SUMS];
@@ -32,17 +35,21 @@ WM_INLINE void store_piece(const block *b, consumer *c, u32 turn, i32 piece, flo
     const i32 top = b->warp * 16 + piece * PIECE_DOWN;
     wm_tile tile = queue_peek(b, turn);
     wait_for_channels(b, turn);
-    if constexpr (IS_GATED) { /* Both pieces wait for the next tile, whose first strip only then overwrites `early`. */
+    if constexpr (GATES_BOTH) { /* Both pieces wait for the next tile, whose first strip only then overwrites `early`.
+                                 */
         if (piece && top < uniform(tile.rows)) {
             scale_channels(b, turn, 0, c->early);
             scale_channels(b, turn, PIECE_ACROSS, sums);
-            store_gated(b->p, tile, top, c->early, sums);
+            store_gated(b, tile, top, c->early, sums, &c->stores);
         }
     } else {
         tile.col += piece * PIECE_ACROSS;
         if (top < uniform(tile.rows)) {
             scale_channels(b, turn, piece * PIECE_ACROSS, sums);
-            store_sums(b, &b->p->gemm, tile, top, sums, &c->stores);
+            if constexpr (IS_GATED)
+                store_gated(b, tile, top, sums, sums + SUMS / 2, &c->stores);
+            else
+                store_sums(b, &b->p->gemm, tile, top, sums, &c->stores);
         }
     }
 }
@@ -95,7 +102,7 @@ WM_INLINE void multiply_strip(const block *b, consumer *c, i32 strip, i32 last_s
     c->r = ring_next(b, r);
     if (!is_long) /* Only a test: a wait would hold this stage back from the loader just when loads are late. */
         c->is_ready = ring_is_full(b, c->r);
-    else if (pieces == 2 && !is_first && !IS_GATED ? !stores_early : strip < last_strip)
+    else if (pieces == 2 && !is_first && !GATES_BOTH ? !stores_early : strip < last_strip)
         ring_wait_full(b, c->r);
     if (is_long)
         ring_fence();
@@ -111,7 +118,7 @@ WM_INLINE void multiply_strip(const block *b, consumer *c, i32 strip, i32 last_s
 
 /* A tile of two pieces has at least two strips. */
 WM_INLINE void multiply_full_tile(const block *b, consumer *c, strip_range strips) {
-    enum { PIECES = FRAME.pieces, STORES_EARLY = PIECES == 2 && !IS_GATED };
+    enum { PIECES = FRAME.pieces, STORES_EARLY = PIECES == 2 && !GATES_BOTH };
     multiply_strip(b, c, strips.first, strips.last, PIECES, true, false);
     WM_ROLLED
     for (i32 strip = strips.first + 1; strip <= strips.last - STORES_EARLY; strip++)
@@ -155,7 +162,7 @@ WM_INLINE void consume(const block *b) {
             finish_previous_tile(b, &c);
             if (!uniform(tile.readers))
                 break;
-            if (FRAME.pieces == 2 && !IS_GATED && pieces)
+            if (FRAME.pieces == 2 && !GATES_BOTH && pieces)
                 multiply_half_tile(b, &c, strips);
             else
                 c.r = ring_skip(b, c.releases, c.r, strips.last + 1 - strips.first);

@@ -218,7 +218,7 @@ extern "C" __global__ void __launch_bounds__(DISPATCH_THREADS)
     __syncthreads();
     wait_for_previous_kernel();
     let_next_kernel_start();
-    if (p.counters && blockIdx.x == gridDim.x - 1 && (i32)threadIdx.x <= p.segments)
+    if (p.counters && blockIdx.x == gridDim.x - 1 && (i32)threadIdx.x <= p.segments + TURN_COUNTERS)
         p.counters[threadIdx.x] = 0;
 
     [[maybe_unused]] const wm_place at = place_of_piece(&p, first_token, end_token - first_token, threadIdx.x / 32);

@@ -23,7 +23,7 @@ enum {
     HAS_COPIERS = COPIES_A || COPIES_B,
     LISTS_MAPS = SPEC.layout == LAYOUT_TABLE && !HAS_COPIERS,
     GATHERS = SPEC.gathers,
-    GATHERS_B = SPEC.gathers == 2,
+    GATHERS_B = SPEC.gathers == GATHERED_B,
     TMA_LOADS_A = !QUANTIZES_A && !COPIES_A && (!GATHERS || GATHERS_B),
     TMA_LOADS_B = !COPIES_B && !GATHERS_B,
     USES_TMA = !COPIES_A || !COPIES_B,
@@ -38,6 +38,8 @@ enum {
     B_TRANSPOSED = SPEC.b_transposed,
     DIFFERENTIATES = SPEC.gate_form == GATE_GRADIENT,
     IS_GATED = SPEC.gate && !DIFFERENTIATES,
+    GATING_BLOCKS = wm_gating_blocks(SPEC),
+    GATED_COLS = TILE_N / 2,
     STARTS_EARLY = wm_is_dense(SPEC.layout) || SPEC.index_is_settled, /* on its schedule, and on b */
     GROUPS_K = wm_groups_k(SPEC.layout),
     STRIP_DEPTH = FRAME.strip_depth,
@@ -48,6 +50,8 @@ enum {
     B_SCALE_PACKED = SPEC.b_scale_type == TYPE_INT32 && !UNPACKS_B_SCALES,
     SPLITS_K = SPEC.splits_k,
     MAY_CLAIM = wm_may_claim(SPEC),
+    MAY_CLAIM_IN_LAYER = wm_may_claim_in_layer(SPEC),
+    WORKER_BLOCKS = SPEC.pair ? 2 : GATING_BLOCKS,
     CONSUMERS = FRAME.consumers,
     CONSUMER_WARPS = 4 * FRAME.consumers,
     SUMS = FRAME.wgmma_n / 2, /* a thread's share of one wgmma's results */
@@ -58,6 +62,8 @@ enum {
     STAGE_BYTES = FRAME.stage_bytes,
     SCALE_COLS = FRAME.scale_cols,
     A_SCALES_AT = FRAME.a_scales_at,
+    TOLD_AT = MAY_CLAIM ? CLAIMED_AT : FRAME.scales_at - TOLD_BYTES,
+    SENT_AT = TOLD_AT + QUEUE_SLOTS * 8,
     PART_SCALE_BYTES = FRAME.scale_bytes / SPEC.strip_parts,
 };
 

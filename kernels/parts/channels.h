@@ -16,8 +16,10 @@ WM_INLINE void load_channels(const block *b) {
         float scales[EACH];
         WM_UNROLL
         for (i32 i = 0; i < EACH; i++) {
+            const i32 line = i * 32;
             const i32 col =
-                (IS_GATED ? (tile.col + i / 4 * g->schedule.n) / 2 + i % 4 * 32 : tile.col + i * 32) + lane_index();
+                (IS_GATED ? (tile.col + line / GATED_COLS * g->schedule.n) / 2 + line % GATED_COLS : tile.col + line) +
+                lane_index();
             scales[i] = wm_load(g->b_scale.data, wm_offset(&g->b_scale, tile.group, 0, wm_min(col, g->schedule.n - 1)),
                                 SPEC.channel_type);
         }

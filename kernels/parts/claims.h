@@ -32,19 +32,29 @@ WM_INLINE u32 claim_from_counter(const block *b, u32 turn) {
     return (u32)b->p->gemm.schedule.workers + claim;
 }
 
-WM_INLINE u32 claim_slot(const block *b, u32 turn) { return b->memory + CLAIMED_AT + turn % 2 * 8; }
+/* A layer's tiles are claimed because they differ in height. Its dispatch has cleared the counter. A claim is made once
+ * the tile before it has begun, which leaves time to find its group. */
+enum { DEALT_IN_LAYER = 2 }; /* a worker's first tiles, which need no claim */
 
-/* The first block of a pair tells the other, with the turn beside the number. It cannot get two turns ahead. */
+WM_INLINE u32 claim_in_layer(const block *b, u32 turn) {
+    queue_wait_released(b, turn - DEALT_IN_LAYER);
+    return DEALT_IN_LAYER * (u32)b->p->gemm.schedule.workers + atomicAdd(b->p->tile_counter, 1);
+}
+
+/* The first block of a cluster tells the others, with the turn beside the number. It cannot get a lap of slots ahead.
+ */
 WM_INLINE u32 claim_tile(const block *b, u32 turn) {
+    const u32 slot = b->memory + TOLD_AT + turn % (MAY_CLAIM ? 2 : QUEUE_SLOTS) * 8;
     uint2 told = {};
     if (lane_index() == 0 && b->rank == 0) {
-        told = make_uint2(claim_from_counter(b, turn), turn);
-        if (PAIR)
-            cluster_store_word_pair(cluster_address(claim_slot(b, turn), 1), told);
+        told = make_uint2(MAY_CLAIM ? claim_from_counter(b, turn) : claim_in_layer(b, turn), turn);
+        WM_UNROLL
+        for (i32 rank = 1; rank < WORKER_BLOCKS; rank++)
+            cluster_store_word_pair(cluster_address(slot, rank), told);
     }
-    while (PAIR && lane_index() == 0 && told.y != turn) {
+    while (WORKER_BLOCKS > 1 && lane_index() == 0 && told.y != turn) {
         __nanosleep(200);
-        told = cluster_load_word_pair(claim_slot(b, turn));
+        told = cluster_load_word_pair(slot);
     }
     return (u32)uniform((i32)told.x);
 }

@@ -10,9 +10,18 @@ WM_INLINE void init_barriers(u32 first, i32 count, u32 arrivals) {
     barrier_publish();
 }
 
+/* Where the other blocks of a layer's cluster leave their peaks and their claims. */
+WM_INLINE void clear_messages(const block *b) {
+    if (GATING_BLOCKS > 1 && !IS_SKINNY && b->warp < CONSUMER_WARPS)
+        shared_store_4(b->data + threadIdx.x * 16, uint4{});
+    if (MAY_CLAIM_IN_LAYER && WORKER_BLOCKS > 1 && threadIdx.x < QUEUE_SLOTS)
+        shared_store_2(b->memory + TOLD_AT + threadIdx.x * 8, uint2{});
+}
+
 /* One lane in each of four warps does a share, in straight-line code. A barrier for each lane would be ten times
  * slower: the instruction takes one lane at a time, and fences before each. */
 WM_INLINE void pipeline_init(const block *b) {
+    clear_messages(b);
     if (b->warp >= 4 || !elect_one())
         return;
     enum {
@@ -26,6 +35,8 @@ WM_INLINE void pipeline_init(const block *b) {
     const bool does_empty = b->warp % 2;
     if (SPEC.channel_type && b->warp == 3)
         init_barriers(b->memory + CHANNELS_AT, 2, 1);
+    if (IS_GATED && IS_SKINNY && b->warp == 2)
+        init_barriers(b->memory + SENT_AT, 2, 1);
     if (MAY_CLAIM && b->warp == 3) {
         shared_store_4(b->memory + CLAIMED_AT, uint4{});
         init_barriers(b->memory + NEAR_END_AT, 1, 1);

@@ -21,21 +21,27 @@ WM_INLINE void acquire_maps(const wm_mapped_entry *problem) {
 }
 
 WM_INLINE void schedule_tiles(const block *b) {
-    constexpr wm_tiling TILING = WM_TILING_OF(SPEC);
+    constexpr wm_tiling TILING = wm_pipeline_tiling(SPEC);
     const wm_schedule *schedule = &b->p->gemm.schedule;
     /* A schedule that reads nothing of the previous kernel's can be ready before that ends. */
     if (!STARTS_EARLY)
         wait_for_previous_kernel();
     wm_walk walk = wm_start_walk(schedule, cluster_index(), b->rank);
     wm_filler filler = {blockIdx.x, gridDim.x};
-    for (u32 turn = 0; may_have_tile(turn); turn++) {
+    u32 due = (u32)walk.worker; /* the next tile's number among all, as walk.next counts from some group */
+    for (u32 turn = 0; may_have_tile(turn); turn++, due += (u32)schedule->workers) {
         const bool fills = fills_early(&b->p->gemm, filler);
         const i32 id = fills ? look_at_next_rows(schedule, TILING, filler) : 0;
         wm_tile tile = {}; /* Left undefined, it would be carried round the loop in registers. */
         if (MAY_CLAIM && turn && b->p->counter_key)
             walk.next = claim_tile(b, turn);
+        if (MAY_CLAIM_IN_LAYER && b->p->tile_counter && turn >= DEALT_IN_LAYER) {
+            const u32 further = claim_tile(b, turn) - due;
+            walk.next += further, due += further;
+        }
         if (!wm_next_tile(schedule, TILING, &walk, &tile))
             tile = {};
+        tile.col += TILING.tile_n > TILE_N ? b->rank * TILE_N : 0;
         wm_fit_to_phase(&b->p->gemm.conv, SPEC.pass, &tile);
         if (TILES_HAVE_DEPTH && SPLITS_K)
             wm_take_depth(&tile, (u32)b->rank, wm_divisor_of((u32)b->p->gemm.split), STRIP_DEPTH);

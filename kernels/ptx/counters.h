@@ -28,11 +28,16 @@ WM_INLINE i32 shared_acquire(u32 address) {
     return v;
 }
 
-/* Between two looks at a counter. With WM_BOUNDED_WAITS, too many stop the kernel. */
-WM_INLINE void pause_after([[maybe_unused]] u32 looks) {
+/* With WM_BOUNDED_WAITS, too many looks at a counter stop the kernel. */
+WM_INLINE void bound_wait([[maybe_unused]] u32 looks) {
 #ifdef WM_BOUNDED_WAITS
     if (looks > 4000000)
         asm volatile("trap;");
 #endif
+}
+
+/* Between two looks. */
+WM_INLINE void pause_after(u32 looks) {
+    bound_wait(looks);
     __nanosleep(50);
 }

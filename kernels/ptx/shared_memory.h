@@ -130,6 +130,13 @@ WM_INLINE void cluster_send_4(u32 address, u32 barrier, i32 rank, const float *v
         : "memory");
 }
 
+WM_INLINE void cluster_send_2(u32 address, u32 barrier, i32 rank, uint2 v) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];" ::"r"(
+                     cluster_address(address, rank)),
+                 "r"(cluster_address(barrier, rank)), "r"(v.x), "r"(v.y)
+                 : "memory");
+}
+
 /* These two move 8 bytes as one, to any block of the cluster, and from this block's own memory. They order nothing. */
 WM_INLINE void cluster_store_word_pair(u32 address, uint2 v) {
     asm volatile("st.relaxed.cluster.shared::cluster.u64 [%0], %1;" ::"r"(address), "l"((u64)v.y << 32 | v.x)

@@ -11,6 +11,7 @@ enum {
     DISPATCH_THREADS = 1024,
     RUN_ITEMS = 16, /* a thread moves this many neighbouring values, and rows in the workspace hold whole runs */
     WARP_ITEMS = 32 * RUN_ITEMS,
+    TURN_COUNTERS = 2, /* of the tiles that are claimed, for each turn of the second GEMM */
     SKIPPED = -1,
     BAD_EXPERT = -2,
 };
@@ -55,7 +56,7 @@ typedef struct {
     /* If it is not 0, an earlier step has counted each expert's slots in each batch of so many, for a stable sort. */
     i32 batch_slots;
     i32 *counts;   /* [batches, experts] */
-    u32 *counters; /* optional: one more than the segments, which it clears for a later step */
+    u32 *counters; /* optional: it clears TURN_COUNTERS, one for the first GEMM, and one for each segment */
 } wm_dispatch_params;
 WM_STATIC_ASSERT(sizeof(wm_dispatch_params) == 448, "host and device layouts differ");
 

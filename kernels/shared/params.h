@@ -140,6 +140,7 @@ typedef struct {
     i32 d_is_matrix;     /* 0 if a convolution's results have no tensor map */
     i32 corners[2];      /* the first pixel that a convolution's windows may meet, down and across */
     u64 counter_key;     /* not 0 if gemm.workspace is a wm_tile_counter */
+    u32 *tile_counter;   /* optional, for a layer's segments: a word that an earlier step has cleared */
     wm_fused_rows fused;
 } wm_sm90_params;
 WM_STATIC_ASSERT(sizeof(wm_sm90_params) == 1664, "host and device layouts differ");

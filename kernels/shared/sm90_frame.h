@@ -10,13 +10,15 @@ WM_SPEC(wm_pipeline_spec, WM_TILED_FIELDS,
         uses_tmem,        /* its sums are in SM100's tensor memory */
         gate,             /* ACT_SILU, ... if b has the gates' rows and then the ups', and a tile takes half of each */
         gate_form,        /* GATE_ALONE, ...; but the tile of a GATE_GRADIENT is an ordinary one */
-        gathers,          /* 1 if an index names the rows of a, or its places in a group of K; 2 if those of b */
+        gathers,          /* GATHERED_A, ...: the operand whose rows, or places in a group of K, an index names */
         b_scale_rows,     /* that share a scale, unless each has its own */
         channel_type,     /* of the scales, if each is for a whole row of b */
         strip_parts,      /* blocks of scales in a strip: 1, 2 or 4 */
         index_is_settled, /* the previous kernel wrote neither the index nor b, and has outlived whatever did */
         staging);         /* chunks of shared memory that each warp sends results through; 0 to store them directly */
 // clang-format on
+
+enum { GATHERED_NONE, GATHERED_A, GATHERED_B };
 
 enum {
     MAX_STAGES = 16,
@@ -45,6 +47,9 @@ enum {
     WIDEST_PIECE = 192,
     MOST_GATHERED_ROWS = 2 * SLAB_ROWS,
     FEEDER_WARPS = 4, /* the quantisers, or the copiers */
+    /* In a layer's clusters: the claimed tiles and two barriers, just before the scales; and one warp's peaks. */
+    TOLD_BYTES = QUEUE_SLOTS * 8 + 16,
+    PEAKS_BYTES = 32 * 8,
 };
 
 typedef struct {
@@ -117,6 +122,24 @@ WM_CONSTEXPR bool wm_may_claim(wm_pipeline_spec s) {
            !s.splits_k && !s.streams && !s.b_by_threads && s.tile_m >= SLAB_ROWS;
 }
 
+/* The same for the FP8 tiles of a layer. In BF16 that gained nothing. */
+WM_CONSTEXPR bool wm_may_claim_in_layer(wm_pipeline_spec s) {
+    return s.layout == LAYOUT_OFFSETS && (s.gate || s.index_is_settled) && !s.tiles_have_depth && !s.uses_tmem;
+}
+
+/* A scale of gated rows in FP8 covers 128 gates and their ups. So many blocks of a cluster hold those together. */
+WM_CONSTEXPR i32 wm_gating_blocks(wm_pipeline_spec spec) {
+    return spec.gate && !spec.tiles_have_depth ? 2 * SCALE_BLOCK / spec.tile_n : 1;
+}
+
+/* The same, counting a pair as one. A worker of the schedule has so many tiles side by side. */
+WM_CONSTEXPR i32 wm_tiles_abreast(wm_pipeline_spec spec) { return spec.pair ? 1 : wm_gating_blocks(spec); }
+
+WM_CONSTEXPR wm_tiling wm_pipeline_tiling(wm_pipeline_spec spec) {
+    spec.tile_n *= wm_tiles_abreast(spec);
+    return WM_TILING_OF(spec);
+}
+
 /* Whether the last box of a transposed operand is only as wide as the vectors that are left. TMA keeps its lines as far
  * apart as the swizzle's, and what it leaves in them reaches no result that is stored. */
 WM_CONSTEXPR bool wm_narrows_boxes(wm_pipeline_spec s) {
@@ -182,12 +205,16 @@ WM_CONSTEXPR wm_sm90_frame wm_sm90_frame_of(wm_pipeline_spec spec) {
                       : CHANNELS_AT + (spec.channel_type ? 16 + 2 * spec.tile_n * 4 : 0);
     if (spec.scaling == SCALING_ROWS && !spec.splits_k)
         s.scales_at += s.consumers * spec.tile_n * 4;
-    s.scale_cols = spec.b_scale_per_row ? 1 : wm_min(spec.b_scale_rows, power_of_two_in_n);
+    const bool shares_gate = wm_gating_blocks(spec) > 1;
+    s.scales_at += shares_gate || (spec.pair && wm_may_claim_in_layer(spec)) ? TOLD_BYTES : 0;
+    s.scale_cols = spec.b_scale_per_row ? 1 : wm_min(spec.b_scale_rows, power_of_two_in_n >> shares_gate);
     s.a_scales_at = wm_round_up(spec.tile_n / s.scale_cols * 4, 16);
     s.scale_bytes = has_scales ? spec.strip_parts * (s.a_scales_at + spec.tile_m * 4) : 0;
     s.chunk_cols = power_of_two_in_n >= 32 ? wm_min(64, power_of_two_in_n) : spec.tile_n;
     s.chunk_bytes = 16 * s.chunk_cols * 2;
     s.staging_bytes = s.consumers * 4 * spec.staging * s.chunk_bytes;
+    if (shares_gate) /* Two buffers for what others send. */
+        s.staging_bytes = 2 * (is_skinny ? spec.tile_m * spec.tile_n * 2 : s.consumers * 4 * PEAKS_BYTES);
     s.sums_pitch = spec.tile_n + (is_skinny ? 4 : 8);
     const i32 most_resident = copies ? 1 : is_skinny || (is_broad && slabs == 1) ? 1024 / s.threads : 2;
     return wm_share_registers(s, wm_consumer_registers(spec, s), most_resident, copies);

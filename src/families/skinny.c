@@ -1,4 +1,4 @@
-/* Block-scaled FP8 on Hopper with the operands swapped, so that as few as 8 rows fill an instruction. */
+/* Block-scaled FP8 on Hopper with the operands swapped, so that as few as 8 rows fill an instruction. It can gate. */
 #include "families/parts/scaled.h"
 
 static void candidates(const wm_problem *problem, const wm_device *device, wm_visitor *visit, void *context) {
@@ -6,7 +6,7 @@ static void candidates(const wm_problem *problem, const wm_device *device, wm_vi
         /* Far too low a tile would read b many times, and one much too high has a lower twin. */
         const bool is_too_low = !wm_quantizes(problem) && problem->group_rows > 4 * m;
         const bool is_too_high = problem->layout == LAYOUT_DENSE && m > 8 && problem->m <= m / 2;
-        for (i32 n = 64; n <= (m < 32 ? 128 : 64) && !is_too_low && !is_too_high; n *= 2)
+        for (i32 n = 64; n <= (m < 32 || problem->terms.gate ? 128 : 64) && !is_too_low && !is_too_high; n *= 2)
             wm_visit_variants(problem, device, wm_open_config(&wm_skinny_family, m, n), false, visit, context);
     }
 }
@@ -16,7 +16,7 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
     if ((c->tile_m != 8 && c->tile_m != 16 && c->tile_m != 32) || (c->tile_n != 64 && c->tile_n != 128))
         return "a skinny tile is 8, 16 or 32 rows by 64 or 128";
     wm_start_pipeline(problem, plan)->is_swapped = true;
-    return wm_complete_pipeline(problem, device, plan);
+    return wm_complete_scaled(problem, device, plan);
 }
 
 static void vary_source(const void *spec, wm_source *source) {

@@ -39,11 +39,11 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
         return "a tile with a side of 256 needs K above 128, and cannot split it";
     if (spec->strip_parts > 1 && (c->tile_m == MAX_TILE_ROWS || c->tile_n > WIDEST_PIECE))
         return "a tile with a side of 256 needs blocks of scales that are 128 deep";
-    return wm_complete_gating(problem, device, c->tile_n == 2 * SCALE_BLOCK && !spec->b_scale_per_row, plan);
+    return wm_complete_scaled(problem, device, plan);
 }
 
 static void cost(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
-    wm_cost_as_ungated(problem, device, wm_cost_scaled, plan);
+    wm_cost_scaled(problem, device, plan);
     /* A scale for each column doubles the promotion. On an H200 a third consumer hid that, for a sixth of the time. */
     if (wm_groups_k(problem->layout) && plan->config.tile_m == 3 * SLAB_ROWS)
         plan->estimated_us *= 0.83;

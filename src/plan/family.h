@@ -50,6 +50,7 @@ typedef struct {
     wm_gathering conv; /* for the problem to point to */
     wm_view fused_d;   /* what a plan that does the next step writes in place of d */
     wm_fused_rows fused_rows;
+    u32 *tile_counter; /* optional: a word that an earlier step has cleared */
     union {
         wm_gemm_params gemm;
         char own[sizeof(wm_gemm_params)];

@@ -9,7 +9,7 @@ from oracle import BF16, E4M3, E5M2, FP16, FP32, bits, guarded, same_bits
 
 import warpmill
 
-GATED = "tall:128x256"
+GATED, UNGATED = "tall:128x256", "tall:64x96"
 CASES = {
     "plain": Case(),
     "one_token": Case(1, 8, 64, 256, 128),
@@ -77,8 +77,38 @@ def test_every_tile_of_both_gemms(name):
 @pytest.mark.parametrize("name", ["many_aligned_rows", "masked", "expert_map", "bf16_scales", "gathered"])
 def test_the_gate_gives_the_same_bits_inside_the_first_gemm(name):
     layer = Layer(CASES[name], "cuda", False)
-    apart = layer.run(plan="skinny:16x64;")
+    apart = layer.run(plan=f"{UNGATED};")
     assert all(same_bits(layer.run(plan=f"{GATED},pair={pair};", sm_budget=4), apart) for pair in range(3))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("name", "tile"),
+    [
+        ("gathered", "skinny:8x64"),
+        ("gathered", "tall:128x128"),
+        ("masked", "skinny:32x128"),
+        ("masked", "tall:64x64"),
+        ("bf16_scales", "tall:256x128,pair=1"),
+    ],
+)
+def test_the_gate_gives_the_same_bits_in_a_cluster_of_narrow_tiles(name, tile):
+    layer = Layer(CASES[name], "cuda", False)
+    apart = layer.run(plan=f"{UNGATED};")
+    assert layer.call(warpmill.plans, warpmill.moe, plan=f"{tile};")[0].cluster_blocks > 1
+    assert all(same_bits(layer.run(plan=f"{tile};", sm_budget=sms), apart) for sms in (4, None))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("plan", [f"{GATED};{GATED},pair=1", "skinny:8x64;skinny:16x128"])
+def test_few_blocks_claim_every_tile_of_many_groups(plan):
+    layer = Layer(Case(700, 4, 40, 768, 768), "cuda", True)
+    pool = torch.full((32 << 20,), 255, dtype=torch.uint8, device="cuda")
+    checked = layer.run(plan=plan, sm_budget=8, workspace=pool)
+    for budget in 4, None:
+        assert same_bits(layer.call(plan=plan, sm_budget=budget, workspace=pool.fill_(255)), checked)
 
 
 @pytest.mark.gpu

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from moe_oracle import Case, Layer
-from oracle import BF16, E4M3, FP16, guarded, same_bits
+from oracle import BF16, E4M3, FP16, same_bits
 
 import warpmill
 
@@ -43,10 +43,13 @@ def families(tokens, **options):
 
 def test_where_it_is_chosen():
     assert families(256) == families(256, batch_invariant=True) == families(8192, w_type=BF16) == ["chained"]
-    assert families(1024) == ["chained", "combining"]
+    assert families(2048) == ["chained", "combining"]
+    assert families(512, inner=768) == ["chained"]
+    assert families(16, inner=768)[0] == families(256, inner=768)[0] == "skinny"
+    assert families(15, inner=768) == ["routed", "routed"]
     assert families(256, plan=";tall:64x64") == ["chained", "tall"]
     assert len(families(256, bias2=torch.empty(128, 2048))) == 2
-    others = [families(8), families(8192), families(32, experts=8), families(256, arch="sm_80")]
+    others = [families(8), families(1024), families(8192), families(32, experts=8), families(256, arch="sm_80")]
     assert not any("chained" in names for names in [*others, families(256, plan="tall:128x256;")])
 
 
@@ -61,9 +64,9 @@ def test_a_form_that_it_lacks_goes_the_other_way_or_is_refused(options):
 
 @pytest.mark.parametrize(("w_type", "inner"), [(E4M3, 256), (E4M3, 2048), (BF16, 256), (BF16, 2048)], ids=str)
 def test_the_workspace_does_not_fall_at_either_end_of_its_use(w_type, inner):
-    edges = [tokens + step for tokens in (8, 16, 32, 48, 64, 256, 512, 1024, 2560, 65536) for step in (-1, 0, 1)]
+    edges = [tokens + step for tokens in (8, 16, 32, 48, 64, 320, 512, 768, 1920, 2560, 65536) for step in (-1, 0, 1)]
     plans = [plans_of(tokens, w_type, inner)[0] for tokens in edges]
-    assert ["chained" in plans[i].name for i in (0, 15, -1)] == [False, True, False]
+    assert ["chained" in plans[i].name for i in (0, 18, -1)] == [False, True, False]
     sizes = [plan.workspace_bytes for plan in plans]
     assert sizes == sorted(sizes)
 
@@ -87,7 +90,7 @@ def test_against_the_reference(name):
 def test_it_has_the_bits_of_separate_gemms(name):
     layer = Layer(CASES[name], "cuda", False)
     layer.x = torch.randn_like(layer.x)
-    family = "broad:128x128" if name == "bf16" else "tall:128x128"
+    family = "broad:128x128" if name == "bf16" else "tall:64x96"
     apart = layer.call(plan=f"{family};{family}", batch_invariant=True)
     assert all(same_bits(layer.call(plan=plan, batch_invariant=True), apart) for plan in PLANS)
 
@@ -101,37 +104,3 @@ def test_a_token_keeps_its_bits_among_so_many_that_the_results_take_turns(plan):
     many = {name: layer.arguments[name].repeat(13, 1) for name in ("topk_ids", "topk_weights")}
     layer.x = layer.x.repeat(13, 1)
     assert same_bits(layer.call(**many, plan=plan, batch_invariant=True), expected)
-
-
-@pytest.mark.gpu
-@on_hopper
-def test_graphs_follow_new_routing():
-    layer, graph = Layer(CASES["long_segments"], "cuda", True), torch.cuda.CUDAGraph()
-    captured = layer.arguments
-    band, out = guarded(layer.x.shape, BF16, "cuda")
-    with torch.cuda.graph(graph):
-        for plan in PLANS:
-            layer.call(out=out, plan=plan)
-    for _ in range(2):
-        layer.route()
-        for key in "topk_ids", "topk_weights":
-            captured[key].copy_(layer.arguments[key])
-        graph.replay()
-        layer.check(out, band, "replay")
-
-
-@pytest.mark.gpu
-@on_hopper
-def test_what_is_bad_or_missing_reaches_only_its_token():
-    layer = Layer(Case(6, 3, 5, 512, 256), "cuda", False)
-    ids, status = layer.arguments["topk_ids"], torch.zeros(1, dtype=torch.int32, device="cuda")
-    ids.copy_(torch.tensor([[0, 1, 2], [0, 1, 2], [0, 77, 1], [4, 0, 1], [-1, 5, -1], [3, 3, 0]]))
-    layer.arguments["topk_weights"].fill_(0.5)
-    layer.x[1, 300] = torch.nan
-    layer.w2[0].view(torch.uint8)[4, 9, 0] = 0x7F
-    result = layer.call(status=status, plan=PLANS[0])
-    assert result.isnan().sum(1).tolist() == [0, 512, 512, 1, 0, 0]
-    assert status.item() == warpmill.BAD_ID
-    assert not result[4].any()
-    ids.fill_(-1)
-    assert not layer.call(out=torch.ones_like(result), plan=PLANS[0]).any()

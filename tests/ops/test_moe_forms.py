@@ -226,7 +226,8 @@ def test_forms_at_random(device, seed):
 )
 def test_a_gemm_that_gates_gives_the_same_bits(form):
     layer = Layer(Form(**vars(form) | {"tokens": 300}), "cuda")
-    assert same_bits(layer.run(plan="tall:128x256;tall:64x64"), layer.run(plan="tall:128x128;tall:64x64"))
+    apart = layer.run(plan="tall:64x96;tall:64x64")
+    assert all(same_bits(layer.run(plan=f"{tile};tall:64x64"), apart) for tile in ("tall:128x256", "skinny:16x128"))
 
 
 @pytest.mark.gpu
@@ -238,7 +239,7 @@ def test_a_gemm_that_gates_gives_the_same_bits(form):
 )
 def test_chained_gemms_give_the_same_bits(form):
     layer = Layer(Form(**vars(form) | {"tokens": 300}), "cuda")
-    assert same_bits(layer.run(plan="chained:64x256;"), layer.run(plan="tall:128x128;tall:64x64"))
+    assert same_bits(layer.run(plan="chained:64x256;"), layer.run(plan="tall:64x96;tall:64x64"))
 
 
 @pytest.mark.parametrize("block", [(1, WHOLE), (WHOLE, WHOLE), (1, 32)])

@@ -91,7 +91,7 @@ LAYERS = {
     "moe --m 300 --n 72 --k 200 --groups 3 --top-k 2 --b-type bf16": "dispatch broad gate broad combine",
     "moe --m 9 --n 96 --k 384 --groups 6 --b-format e4m3/1x32/uint8": "dispatch skinny gate skinny combine",
     "moe --m 300 --n 128 --k 256 --groups 3 --b-format int8/tensor": "quantize dispatch broad quantize broad combine",
-    "moe-masked --m 40 --n 128 --k 256 --groups 4 --expected-m 9": "gate skinny gate skinny",
+    "moe-masked --m 40 --n 128 --k 256 --groups 4 --expected-m 9": "gate skinny skinny",
     "mqa-logits --m 5 --n 32 --k 128 --keys 300": "mqa",
     "mqa-logits --m 2 --n 64 --k 64 --keys 200 --paged --groups 3": "mqa",
 }

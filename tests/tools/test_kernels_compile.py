@@ -193,6 +193,7 @@ def test_the_gemms_of_a_moe_layer():
     masked = moe_oracle.Layer(moe_oracle.Case(counts=(1,) * 5), "cpu", True)
     plain = moe_oracle.Layer(moe_oracle.Case(w_type=BF16), "cpu", True)
     jobs = [(layer, "tall:128x256;"), (layer, "tall:128x256,pair=2;"), (masked, "tall:128x256,pair=1;")]
+    jobs += [(layer, "skinny:32x128;"), (masked, "tall:192x128,pair=1;")]
     for problem, plan in [*jobs, (plain, "broad:128x256;"), (plain, "broad:192x128;"), (plain, "routed:16x64;")]:
         assert not faults(problem.call(warpmill.precompile, warpmill.moe, plan=plan, arch="sm_90a").log), plan
 

@@ -65,6 +65,12 @@ static u64 new_key(void) {
     return wm_quick_hash(0, seed, sizeof seed) | 1;
 }
 
+/* In a layer. A short tile would not hide its claim. A pair stays in step only over as many strips as its ring holds,
+ * and gains nothing while memory is the bound. */
+static bool gains_by_claims(const wm_problem *problem, const wm_pipeline_config *c, i32 strips) {
+    return strips >= 6 && (!c->pair || (strips >= c->stages && problem->group_rows > SLAB_ROWS));
+}
+
 wm_status wm_bind_pipeline(const wm_step *step, const wm_plan *plan, i32 launch, void *argument) {
     (void)launch;
     const wm_problem *problem = &step->problem;
@@ -87,6 +93,7 @@ wm_status wm_bind_pipeline(const wm_step *step, const wm_plan *plan, i32 launch,
     p->evict = c->evict;
     p->keeps_pace = c->pace;
     p->counter_key = plan->claims_tiles && p->gemm.workspace ? new_key() : 0;
+    p->tile_counter = gains_by_claims(problem, c, p->last_strip + 1) ? step->tile_counter : NULL;
     if (spec->pass)
         return wm_map_conv(problem, plan, p);
     if (problem->layout == LAYOUT_TABLE) /* Any maps are in the table. */
@@ -102,11 +109,11 @@ wm_status wm_bind_pipeline(const wm_step *step, const wm_plan *plan, i32 launch,
                                   frame.strip_depth / frame.b_boxes,
                                   true,
                                   .reads_ahead = c->ahead};
-    if (!wm_quantizes(problem) && !spec->a_by_threads && spec->gathers != 1)
+    if (!wm_quantizes(problem) && !spec->a_by_threads && spec->gathers != GATHERED_A)
         WM_TRY(
             map_operand(problem, &p->gemm.a, spec->a_transposed * frame.square, a_shape, &p->a_map,
                         (spec->a_transposed ? narrows : wm_rows_are_aligned(problem->layout)) ? &p->a_end_map : NULL));
-    if (!spec->b_by_threads && spec->gathers != 2)
+    if (!spec->b_by_threads && spec->gathers != GATHERED_B)
         WM_TRY(map_operand(problem, &p->gemm.b, spec->b_transposed * frame.square, b_shape, &p->b_map,
                            !spec->b_transposed || narrows ? &p->b_end_map : NULL));
     return spec->staging && !spec->gate

@@ -180,7 +180,9 @@ wm_pipeline_spec *wm_start_pipeline(const wm_problem *problem, wm_plan *plan) {
     wm_choose(&c->resident, c->room);
     wm_pipeline_spec *spec = wm_start_spec(problem, plan);
     spec->index_is_settled = problem->terms.index_is_settled;
-    spec->gathers = (problem->finds_rows == ROWS_BY_INDEX) + problem->terms.gathers_b;
+    spec->gathers = problem->finds_rows != ROWS_BY_INDEX ? GATHERED_NONE
+                    : problem->terms.gathers_b           ? GATHERED_B
+                                                         : GATHERED_A;
     spec->channel_type = spec->scaling == SCALING_BLOCKS ? spec->col_scale_type : TYPE_NONE;
     if (spec->channel_type || !spec->splits_k)
         spec->col_scale_type = TYPE_NONE;
@@ -227,6 +229,14 @@ const char *wm_complete_pipeline(const wm_problem *problem, const wm_device *dev
     return choose_loads(problem, device, plan);
 }
 
+/* Clusters of four leave up to a tenth of the SMs unused, and one that waited for room would double the time. */
+static void group_workers(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
+    const i32 blocks = wm_tiles_abreast(*wm_pipeline_spec_of(plan));
+    const i32 usable = wm_block_limit(problem, device, wm_pipeline_config_of(plan)->resident);
+    plan->cluster_blocks *= blocks;
+    plan->workers = wm_max(1, wm_min(plan->workers, blocks > 2 ? usable * 10 / 11 : usable) / blocks);
+}
+
 /* A gated plan stages nothing, but has the ring of its twin that does. One that spreads its rounds stages those. */
 const char *wm_complete_gating(const wm_problem *problem, const wm_device *device, bool can_gate, wm_plan *plan) {
     wm_pipeline_config *c = wm_pipeline_config_of(plan);
@@ -236,11 +246,14 @@ const char *wm_complete_gating(const wm_problem *problem, const wm_device *devic
     spec->gate_form = plan->does_next_step ? problem->terms.gate_form : GATE_ALONE;
     const bool spreads = spec->gate_form != GATE_ALONE && wm_is_broad(spec) && c->tile_m <= 2 * SLAB_ROWS;
     c->staging = !plan->does_next_step ? c->staging : spreads ? 2 : CHOOSE;
+    if (plan->does_next_step && spec->is_swapped) /* Its twin has no staging whose room it could take. */
+        spec->gate = problem->terms.gate;
     const char *fault = wm_complete_pipeline(problem, device, plan);
     if (!fault && plan->does_next_step) {
         spec->gate = problem->terms.gate;
         spec->staging = c->staging = spreads ? 2 : 0;
         plan->shared_bytes = wm_sm90_shared_bytes(*spec, c->stages);
+        group_workers(problem, device, plan);
     }
     return fault;
 }
@@ -257,6 +270,8 @@ void wm_cost_as_ungated(const wm_problem *problem, const wm_device *device,
                         void (*cost)(const wm_problem *, const wm_device *, wm_plan *), wm_plan *plan) {
     wm_plan twin = *plan;
     if (plan->does_next_step) {
+        const i32 blocks = wm_tiles_abreast(*wm_pipeline_spec_of(plan));
+        twin.workers *= blocks, twin.cluster_blocks /= blocks;
         wm_pipeline_spec_of(&twin)->gate = ACT_NONE;
         wm_pipeline_spec_of(&twin)->gate_form = GATE_ALONE;
         wm_pipeline_config_of(&twin)->staging = CHOOSE;

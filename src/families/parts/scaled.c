@@ -20,6 +20,32 @@ const char *wm_scaled_declines(const wm_problem *problem, const wm_device *devic
     return NULL;
 }
 
+/* Whether some tile can gate: 128 gates and their ups must have one scale each for a strip. */
+static bool suits_gating(const wm_problem *problem, const wm_pipeline_spec *spec) {
+    return problem->terms.gate && problem->n % (2 * SCALE_BLOCK) == 0 && !problem->bias_type &&
+           !spec->b_scale_per_row && spec->strip_parts == 1;
+}
+
+/* A narrow tile gates in a cluster, whose blocks must be side by side. */
+static bool has_gating_cluster(const wm_problem *problem, const wm_device *device, const wm_pipeline_config *c) {
+    return (c->tile_n == 64 ? !c->pair : c->tile_n == 128 && c->pair != PAIR_DOWN) &&
+           problem->terms.gate_form == GATE_ALONE &&
+           2 * SCALE_BLOCK / c->tile_n <= wm_min(wm_largest_cluster(device), wm_usable_sms(problem, device));
+}
+
+/* One that is named with staging, or with more stages than fit beside the cluster's buffers, does not gate. */
+const char *wm_complete_scaled(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
+    const wm_pipeline_config *c = wm_pipeline_config_of(plan);
+    const bool suits = suits_gating(problem, wm_pipeline_spec_of(plan));
+    if (suits && c->staging <= 0 && has_gating_cluster(problem, device, c)) {
+        const wm_plan started = *plan;
+        if (!wm_complete_gating(problem, device, true, plan))
+            return NULL;
+        *plan = started;
+    }
+    return wm_complete_gating(problem, device, suits && c->tile_n == 2 * SCALE_BLOCK, plan);
+}
+
 /* With several blocks of scales in a strip, a tile is bound by the instructions that promote each, or by the latency of
  * that where few consumers take turns. The clocks are fitted to a dozen tiles of N = 4096, K = 7168 on an H200. */
 static double promotion_us(const wm_problem *p, const wm_device *device, const wm_plan *plan) {
@@ -51,22 +77,59 @@ static double layer_factor(const wm_problem *p, const wm_device *device, const w
     const bool is_in_layer = p->terms.precedes_gate || p->terms.index_is_settled;
     if (!is_in_layer || c->room == 1 || !takes_several || plan->estimated_us <= 45)
         return 1;
-    const bool gains = device->memory_gb_per_s > 4000 && wm_pipeline_spec_of(plan)->strip_parts == 1 && p->k > 256 &&
-                       c->resident == c->room && c->tile_m <= 16 && c->tile_m >= 2 * p->group_rows;
+    const bool gains = !plan->does_next_step && device->memory_gb_per_s > 4000 &&
+                       wm_pipeline_spec_of(plan)->strip_parts == 1 && p->k > 256 && c->resident == c->room &&
+                       c->tile_m <= 16 && c->tile_m >= 2 * p->group_rows;
     return gains ? 0.93 : 1.07;
 }
 
-/* In layers of 8 experts on an H200, a tile that gates did better than its estimate once groups had more than 32 rows,
- * though barely if it paired downwards. */
-static double gating_factor(const wm_problem *p, const wm_plan *plan) {
-    if (!plan->does_next_step || p->finds_rows || p->group_rows <= 32)
-        return 1;
-    return plan->config.pair == PAIR_DOWN ? 0.99 : 0.94;
+/* The next three come from some 300 layers on an H200.
+ *
+ * A wide tile that gates is slow while it has only one slab. With more it beats its twin's estimate unless it gathers,
+ * most of all in pairs that share many rows. */
+static double wide_factor(const wm_problem *p, const wm_plan *plan) {
+    const i32 pair = plan->config.pair;
+    if (p->group_rows <= 32)
+        return p->group_rows <= 16 || plan->estimated_us > 30 ? 1.08 : 1;
+    return p->finds_rows ? 1 : pair == PAIR_DOWN ? 0.99 : pair && p->group_rows >= 512 ? 0.92 : 0.94;
 }
 
-void wm_cost_scaled(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
+/* Clusters of four suit only a single wave. A skinny tile is best alone on its SM, and high enough for busy experts. */
+static double narrow_factor(const wm_problem *p, const wm_plan *plan) {
+    const wm_pipeline_config *c = wm_pipeline_config_of(plan);
+    if (c->tile_n == 64)
+        return (i64)p->groups * p->n / (2 * SCALE_BLOCK) > plan->workers ? 1.15 : 1;
+    if (!wm_pipeline_spec_of(plan)->is_swapped)
+        return p->group_rows <= 32 ? 1 : 1.04;
+    if (p->group_rows > c->tile_m)
+        return 1.15;
+    return c->room == 1 && c->tile_m >= 2 * p->group_rows + 4 * (c->tile_m < 32) ? 0.9 : 1;
+}
+
+/* A first GEMM that gates fills its SMs, so blocks that leave room would crowd onto the first of those to come free.
+ * A tall tile is no better there if experts have only a row or two. */
+static double second_factor(const wm_problem *p, const wm_plan *plan) {
+    const wm_pipeline_config *c = wm_pipeline_config_of(plan);
+    const bool is_too_tall = c->tile_m >= SLAB_ROWS && p->group_rows <= 2 && p->layout != LAYOUT_MASKED;
+    return plan->estimated_us > 8 && (c->resident < c->room || is_too_tall) ? 1.15 : 1;
+}
+
+static double gating_factor(const wm_problem *p, const wm_plan *plan) {
+    if (p->terms.index_is_settled)
+        return second_factor(p, plan);
+    if (!plan->does_next_step) /* A launch for the gate is only for where no tile can do without. */
+        return suits_gating(p, wm_pipeline_spec_of(plan)) && p->terms.gate_form == GATE_ALONE ? 1.5 : 1;
+    return plan->config.tile_n == 2 * SCALE_BLOCK ? wide_factor(p, plan) : narrow_factor(p, plan);
+}
+
+static void cost_ungated(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
     wm_sm90_estimate(problem, device, plan);
     if (wm_pipeline_spec_of(plan)->strip_parts > 1)
         plan->estimated_us = fmax(plan->estimated_us, promotion_us(problem, device, plan));
-    plan->estimated_us *= layer_factor(problem, device, plan) * gating_factor(problem, plan);
+    plan->estimated_us *= layer_factor(problem, device, plan);
+}
+
+void wm_cost_scaled(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
+    wm_cost_as_ungated(problem, device, cost_ungated, plan);
+    plan->estimated_us *= gating_factor(problem, plan);
 }

@@ -50,8 +50,8 @@ bool wm_has_few_tokens(const wm_layer_steps *l) {
     const wm_config *named = l->call->named;
     const wm_family *family = named[0].family ? named[0].family : named[1].family;
     const bool has_few_rows = c->rows <= (i64)FEW_ROWS * c->all_experts / (c->x.w1_scale.type ? 2 : 1);
-    const bool are_few =
-        c->x.w1_packing ? are_few_for_packed(l) : l->slots.tokens <= FEW_TOKENS || (has_few_rows && !wm_is_chained(l));
+    const bool are_few = c->x.w1_packing ? are_few_for_packed(l)
+                                         : l->slots.tokens <= FEW_TOKENS || (has_few_rows && !wm_gains_by_dispatch(l));
     return (family ? family->finds_rows == ROWS_BY_ROUTING : are_few) && can_be_routed(l);
 }
 

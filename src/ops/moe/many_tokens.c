@@ -101,9 +101,8 @@ static operand add_dispatch(lowering *l, operand input) {
     d->offsets = wm_take_scratch(l->call, (segments + (int64_t)1) * 4);
     d->expert_of_segment = wm_take_scratch(l->call, (segments + (int64_t)1) * 4);
     d->token_of_row = wm_take_scratch(l->call, copies == COPIES_TO_SLOTS ? 0 : (int64_t)c->rows * 4);
-    /* Every layer has room for them, so that the workspace does not fall where chaining ends. */
-    u32 *counters = wm_take_scratch(l->call, l->steps->is_on_hopper ? (segments + (int64_t)1) * 4 : 0);
-    d->counters = l->is_chained ? counters : NULL;
+    if (l->steps->is_on_hopper)
+        d->counters = wm_take_scratch(l->call, (TURN_COUNTERS + (int64_t)1 + segments) * 4);
     wm_add_step(l->call, &wm_dispatch_family, d, sizeof *d)->is_idle = !c->rows;
     return input;
 }
@@ -221,7 +220,9 @@ static wm_status add_first_gemm(const lowering *l, const operand *input, const w
     step->fused_d = hidden->to;
     step->params.gemm.d_scale = hidden->to_scale;
     step->params.gemm.power_of_two = hidden->power_of_two;
-    step->chain = (wm_chain){.counters = l->dispatch.counters};
+    if (l->dispatch.counters && !x->up.type)
+        step->tile_counter = l->dispatch.counters + TURN_COUNTERS;
+    step->chain = (wm_chain){.counters = step->tile_counter};
     if (!l->is_chained)
         add_gate(l, *hidden, false);
     if (l->steps->w2_quantizer)
@@ -243,6 +244,8 @@ static wm_status add_second_gemm(const lowering *l, const operand *hidden, void 
         wm_add_layer_gemm(l->steps, 1, &x->w2, &x->w2_scale, c->w2_format, wm_moved(bias, first * bias.col_stride));
     wm_gemm_params *g = &step->params.gemm;
     step->problem.n = cols;
+    if (l->dispatch.counters)
+        step->tile_counter = l->dispatch.counters + (first != 0);
     if (first) {
         g->b = wm_moved(g->b, first * g->b.row_stride);
         g->b_scale = wm_moved(g->b_scale, first / wm_max(1, c->w2_format.block_rows) * g->b_scale.row_stride);
