@@ -1,23 +1,13 @@
-/* Either GEMM of a layer with packed weights, for so few tokens that each slot may as well read its expert's alone.
+/* Either GEMM of a layer with packed weights, for tokens that seldom share an expert: each slot reads its own.
  *
  * A block's tile is a few columns of one slot in the first GEMM, and of all of a token's in the second, which so
  * combines them too. A job is a share of one slot's K, and the warps take them in turn. */
-#include "gemm/direct_rounds.h"
+#include "gemm/direct_results.h"
+#include "parts/fused_route.h"
 
-enum { IS_SECOND = SPEC.is_second, IS_GATED = SPEC.pairs != PAIRS_NONE };
-
-/* The four lanes that have the same rows get equal sums, so each keeps those of another octet. */
-WM_INLINE i32 own_octet(void) { return lane_index() % OCTETS; }
-
-WM_INLINE float bias_of(const wm_direct_params *p, share s) {
-    const i32 place = own_octet() * OCTET_ROWS + lane_index() / 4, col = wm_min(s.col + place % RUN_ROWS, p->n - 1);
-    return SPEC.bias_type && !s.first_k
-               ? wm_load(p->bias.data, wm_offset(&p->bias, s.group, 0, place / RUN_ROWS * p->n + col), SPEC.bias_type)
-               : 0;
-}
-
+/* The four lanes that have the same rows get equal sums, so each keeps those of its own octet. */
 WM_INLINE float do_job(const wm_direct_params *p, share s, u32 lines) {
-    const float bias = bias_of(p, s);
+    const float bias = s.first_k ? 0 : bias_of(p, s, own_octet() * OCTET_ROWS + lane_index() / 4);
     product x;
     multiply_share(p, s, lines, &x);
     float sum = 0;
@@ -32,22 +22,25 @@ WM_INLINE float do_job(const wm_direct_params *p, share s, u32 lines) {
 /* `owner` is the tile's slot, or in the second GEMM its token. A bad slot spoils that. */
 WM_INLINE float do_jobs(const wm_direct_params *p, u32 owner, i32 col, u32 warp) {
     const u32 token = IS_SECOND ? owner : wm_divide(owner, p->top_k);
+    const wm_slots slots = slots_of_block(p->slots, &p->route, tables()->ids, (i32)token, (i32)token + 1,
+                                          (i32)(owner - token * p->top_k.value) + 1);
     float total = 0;
     u32 job = warp;
     WM_ROLLED
     do {
         const u32 choice = IS_SECOND ? wm_divide(job, p->parts) : owner - token * p->top_k.value;
         const u32 part = IS_SECOND ? job - choice * p->parts.value : job;
-        const i32 id = wm_get_index(&p->slots.ids, (i32)token, (i32)choice);
-        const float weight = IS_SECOND ? wm_get(&p->slots.weights, 0, (i32)token, (i32)choice) : 1;
+        const i32 id = wm_get_index(&slots.ids, (i32)token, (i32)choice);
+        const float weight = IS_SECOND ? wm_get(&slots.weights, 0, (i32)token, (i32)choice) : 1;
         const share s = {wm_local_expert(&p->slots, id),
                          (i32)(IS_SECOND ? token * p->top_k.value + choice : token),
                          1,
                          col,
                          (i32)part * ROUND_DEPTH,
-                         (i32)p->parts.value * ROUND_DEPTH};
+                         (i32)p->parts.value * ROUND_DEPTH,
+                         p->k};
         if (s.group >= 0)
-            total = fmaf(weight, do_job(p, s, address_of(shared_memory) + warp * WARP_BYTES), total);
+            total = fmaf(weight, do_job(p, s, address_of(memory_of(warp))), total);
         if (s.group == BAD_EXPERT)
             total = wm_float(0x7FC00000);
         if (s.group == BAD_EXPERT && !IS_SECOND && !col && !threadIdx.x)
@@ -56,35 +49,20 @@ WM_INLINE float do_jobs(const wm_direct_params *p, u32 owner, i32 col, u32 warp)
     return total;
 }
 
-/* By one warp, whose lanes have the tile's columns. */
-WM_INLINE void store_tile(const wm_direct_params *p, i32 owner, i32 first_col, i32 col) {
-    enum { TO_UP = RUNS == 2 ? RUN_ROWS : 1, IS_INTERLEAVED = SPEC.pairs == PAIRS_INTERLEAVED };
-    const float sum = sum_of_warps(threadIdx.x % TILE_N), up = IS_GATED ? __shfl_xor_sync(~0U, sum, TO_UP) : 0;
-    col += lane_index();
-    if (lane_index() < RUN_ROWS && col >= first_col && col < p->n && !(IS_INTERLEAVED && col % 2))
-        wm_set(&p->d, 0, owner, col >> IS_INTERLEAVED,
-               IS_SECOND  ? sum * p->factor
-               : IS_GATED ? wm_apply_gate(SPEC.activation, p->gate, sum, up)
-                          : wm_activate_gate(SPEC.activation, p->gate, sum));
-}
-
-/* The first GEMM lets the second start only after its own wait, so the second may read the routing at once. */
 extern "C" __global__ void __launch_bounds__(wm_direct_warps(SPEC) * 32, 1)
     warpmill_kernel(const __grid_constant__ wm_direct_params p) {
-    const u32 warp = (u32)uniform((i32)threadIdx.x / 32), owner = wm_divide(blockIdx.x, p.tiles);
-    const i32 first_col = (i32)(blockIdx.x - owner * p.tiles.value) * RUN_ROWS, col = moved_back(&p, first_col);
-    if (!IS_SECOND) {
-        wait_for_previous_kernel();
-        let_next_kernel_start();
-    }
+    const u32 warp = (u32)uniform((i32)threadIdx.x / 32), owner = wm_divide(block_of_gemm(), p.tiles);
+    const i32 first_col = (i32)(block_of_gemm() - owner * p.tiles.value) * RUN_ROWS, col = moved_back(&p, first_col);
+    if (!IS_SECOND && start_first_gemm(&p.route))
+        return;
     const float total = do_jobs(&p, owner, col, warp);
     if (IS_SECOND) {
         wait_for_previous_kernel();
         let_next_kernel_start();
     }
     if (lane_index() % 4 < OCTETS)
-        ((float *)(shared_memory + warp * WARP_BYTES))[own_octet() * OCTET_ROWS + lane_index() / 4] = total;
+        memory_of(warp)[own_octet() * OCTET_ROWS + lane_index() / 4] = total;
     __syncthreads();
     if (warp == 0)
-        store_tile(&p, (i32)owner, first_col, col);
+        store_row(&p, (i32)owner, first_col, sum_of_warps(threadIdx.x % TILE_N));
 }

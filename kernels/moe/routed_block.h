@@ -4,6 +4,7 @@
 #include "ptx/barrier.h"
 
 enum {
+    ROUTES = SPEC.logits_type != 0,
     TILE_M = SPEC.tile_m,
     PIECES_DOWN = SPEC.tile_n / PIECE_ROWS,
     CONSUMERS = PIECES_DOWN * STRIPS,

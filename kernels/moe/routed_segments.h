@@ -18,8 +18,11 @@ WM_INLINE void route_tokens(block *b) {
 
 WM_INLINE i32 read_slot(const block *b, u32 slot) {
     const i32 expert = expert_of_slot(b->p, &b->slots, slot);
-    if (!IS_SECOND && blockIdx.x == gridDim.x - 1)
+    if (!IS_SECOND && blockIdx.x == gridDim.x - 1) {
         leave_for_combine(b->p, &b->slots, slot, expert);
+        if (ROUTES)
+            ((float *)b->p->route.weights.data)[slot] = ((const float *)b->slots.weights.data)[slot];
+    }
     return expert;
 }
 

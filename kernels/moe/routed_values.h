@@ -10,7 +10,6 @@ enum {
     IS_SCALED = SPEC.b_scale_type != 0,
     PRODUCT_TYPE = IS_SCALED ? (i32)TYPE_FP16 : SPEC.b_type,
     IS_SECOND = SPEC.is_second,
-    ROUTES = SPEC.logits_type != 0,
 };
 
 WM_INLINE float weight_of_slot(const wm_routed_params *p, const wm_slots *s, u32 slot) {
@@ -25,8 +24,6 @@ WM_INLINE i32 expert_of_slot(const wm_routed_params *p, const wm_slots *s, u32 s
 /* One thread of the first GEMM does this for each slot. */
 WM_INLINE void leave_for_combine(const wm_routed_params *p, const wm_slots *s, u32 slot, i32 expert) {
     s->row_of_slot[slot] = expert >= 0 ? (i32)slot : expert;
-    if (ROUTES)
-        ((float *)p->route.weights.data)[slot] = ((const float *)s->weights.data)[slot];
     if (expert == BAD_EXPERT)
         wm_report(s->status, BAD_ID);
 }

@@ -135,11 +135,14 @@ WM_INLINE uint4 global_load_4_or_zero(bool condition, const void *from, bool is_
     return v;
 }
 
-/* For what is read once, if it may be anything where it is not read. */
-WM_INLINE uint4 global_load_4_or_any(bool condition, const void *from) {
+/* For what is read once, if it may be anything where it is not read. `leaves_first` is a hint to both caches. */
+WM_INLINE uint4 global_load_4_or_any(bool condition, const void *from, bool leaves_first) {
     uint4 v;
     asm("" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w));
-    LOAD_4_IF(".L1::no_allocate.L2::128B");
+    if (leaves_first)
+        LOAD_4_IF(".cs.L2::128B");
+    else
+        LOAD_4_IF(".L1::no_allocate.L2::128B");
     return v;
 }
 

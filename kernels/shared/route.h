@@ -107,22 +107,26 @@ WM_INLINE wm_norm wm_norm_of_chosen(const wm_route_params *p, wm_route_spec s, i
     return norm;
 }
 
-/* `s` is p->spec, which a kernel has as a constant. `keys` has room for all that wm_key_at can name. */
-WM_INLINE void wm_route_token(const wm_route_params *p, wm_route_spec s, i32 token, i32 *keys) {
-    wm_norm norm = wm_make_keys(p, s, token, keys);
+/* What a token's weights are made from. */
+typedef struct {
+    wm_norm norm;
+    u32 spoiled; /* the lanes that have a NaN */
+    float WM_LANES(firsts);
+} wm_choices;
+
+/* Writes the ids. `s` is p->spec, which a kernel has as a constant. `keys` has room for all that wm_key_at can name. */
+WM_INLINE wm_choices wm_choose_experts(const wm_route_params *p, wm_route_spec s, i32 token, i32 *keys) {
+    wm_choices c = {.norm = wm_make_keys(p, s, token, keys)};
     const u32 allowed = s.group_lanes < 32 ? wm_choose_groups(p, s, keys) : ~0U;
     wm_candidate WM_LANES(offered);
     i32 WM_LANES(offered_id), WM_LANES(last_ids);
-    float WM_LANES(firsts);
-    u32 spoiled;
     WM_EACH (lane)
         WM_AT(offered, lane) = wm_best_of_lane(s, keys, lane);
-    WM_BALLOT(spoiled, lane, WM_AT(offered, lane).key == KEY_OF_NAN);
+    WM_BALLOT(c.spoiled, lane, WM_AT(offered, lane).key == KEY_OF_NAN);
     WM_EACH (lane) {
         wm_drop_key(s, keys, lane, WM_AT(offered, lane).place);
         WM_AT(offered, lane).key = allowed >> lane & 1 ? WM_AT(offered, lane).key : NO_KEY;
         WM_AT(last_ids, lane) = 0;
-        WM_AT(firsts, lane) = 0;
     }
     for (i32 start = 0; start < p->top_k; start += 32) {
         WM_ROLLED
@@ -145,18 +149,22 @@ WM_INLINE void wm_route_token(const wm_route_params *p, wm_route_spec s, i32 tok
         }
         WM_EACH (lane) {
             if (!start)
-                WM_AT(firsts, lane) = wm_logit_of(p, s, token, WM_AT(last_ids, lane));
+                WM_AT(c.firsts, lane) = wm_logit_of(p, s, token, WM_AT(last_ids, lane));
             if (start + lane < p->top_k)
                 *wm_id_at(p, token, start + lane) = WM_AT(last_ids, lane);
         }
     }
-    if (s.renormalizes)
-        norm = wm_norm_of_chosen(p, s, token, firsts);
+    return c;
+}
+
+WM_INLINE void wm_route_token(const wm_route_params *p, wm_route_spec s, i32 token, i32 *keys) {
+    const wm_choices c = wm_choose_experts(p, s, token, keys);
+    const wm_norm norm = s.renormalizes ? wm_norm_of_chosen(p, s, token, c.firsts) : c.norm;
     WM_EACH (lane)
         WM_EACH_CHOICE (choice, lane, p) {
-            const float logit = wm_chosen_logit(p, s, token, choice, WM_AT(firsts, lane));
+            const float logit = wm_chosen_logit(p, s, token, choice, WM_AT(c.firsts, lane));
             const float weight = wm_relative_score(s, logit, norm.peak) / norm.total * p->factor;
             wm_store(p->weights.data, wm_offset(&p->weights, 0, token, choice), TYPE_FP32,
-                     spoiled ? wm_float(0x7FC00000) : weight);
+                     c.spoiled ? wm_float(0x7FC00000) : weight);
         }
 }

@@ -25,6 +25,7 @@ enum {
     MOST_LISTED_EXPERTS = 1024,
     MOST_FUSED_TOKENS = ROUTED_THREADS / 32, /* that it routes itself, with a warp for each */
     MOST_FUSED_KEYS = 16,                    /* of a lane */
+    MOST_BLOCK_SLOTS = 160,                  /* of a layer, if a small block is to route or sort them all */
     MOST_LONE_WARPS = 16,
     MOST_LONE_JOBS = 128,
 };
@@ -62,6 +63,12 @@ typedef struct {
     float factor;
 } wm_routed_params;
 WM_STATIC_ASSERT(sizeof(wm_routed_params) == 1152, "host and device layouts differ");
+
+/* Whether a tile is one of moe/lone_sm90.cu. */
+WM_CONSTEXPR bool wm_is_lone(i32 tile_m) { return tile_m == 1 || tile_m == 2; }
+
+/* The most in one of its jobs: mma has a column for each half of each strip of each row. */
+WM_CONSTEXPR i32 wm_lone_strips(i32 tile_m) { return 4 / tile_m; }
 
 WM_CONSTEXPR i32 wm_routed_pieces(wm_routed_spec s) { return s.tile_n / PIECE_ROWS * s.strips; }
 WM_CONSTEXPR i32 wm_routed_stage_bytes(wm_routed_spec s) { return wm_routed_pieces(s) * PIECE_ROWS * LINE_BYTES; }

@@ -1,5 +1,6 @@
 /* Either GEMM of a layer with few tokens, on Hopper. tile_m is the most slots that meet an expert's weights at once. */
 
+#include "plan/cost/routed.h"
 #include "base/error.h"
 #include "driver/driver.h"
 #include "families/table.h"
@@ -14,17 +15,23 @@ static const char *declines(const wm_problem *problem, const wm_device *device) 
 
 static i32 strips_of(const wm_problem *p) { return p->k / (LINE_BYTES * 8 / p->b.bits); }
 
+/* Of a lone job, whose registers also hold the scales. */
+static i32 most_strips(const wm_problem *p, i32 tile_m) {
+    return wm_min(wm_lone_strips(tile_m), wm_scale_depth(p->b) < 64 ? 2 : 4);
+}
+
 static void candidates(const wm_problem *problem, const wm_device *device, wm_visitor *visit, void *context) {
     static const struct {
         i32 n, strips;
     } STAGES[] = {{128, 1}, {64, 2}, {32, 4}, {32, 3}, {16, 8}, {16, 6}};
     (void)device;
     const i32 tokens = problem->routed.tokens;
-    for (i32 strips = 1; strips <= 4 && problem->routed.are_lone; strips++) {
-        wm_config config = wm_open_config(&wm_routed_family, 1, PIECE_ROWS);
-        ((routed_config *)&config)->strips = strips;
-        visit(context, &config);
-    }
+    for (i32 m = 1; m <= wm_min(2, tokens) && problem->routed.are_lone; m++)
+        for (i32 strips = 1; strips <= most_strips(problem, m); strips++) {
+            wm_config config = wm_open_config(&wm_routed_family, m, PIECE_ROWS);
+            ((routed_config *)&config)->strips = strips;
+            visit(context, &config);
+        }
     for (i32 m = 8; m <= (tokens <= 8 ? 8 : 16); m *= 2)
         for (size_t i = 0; i < WM_COUNT(STAGES); i++) {
             wm_config config = wm_open_config(&wm_routed_family, m, STAGES[i].n);
@@ -94,22 +101,28 @@ static const char *complete_lone(const wm_problem *problem, const wm_device *dev
     routed_config *c = (routed_config *)&plan->config;
     const wm_routed_kind *r = &problem->routed;
     c->stages = CHOOSE;
-    wm_choose(&c->strips, wm_min(4, strips_of(problem)));
-    const i64 jobs = (i64)parts_of(problem, c) * (r->is_second ? problem->m / r->tokens : 1);
-    if (!r->are_lone || jobs > MOST_LONE_JOBS || c->strips > 4)
-        return "a tile of one row is for the smallest layers, and takes up to 128 jobs of up to 4 strips";
-    if (wm_scale_depth(problem->b) < SCALE_BLOCK || (r->is_second && !r->may_combine))
-        return "a tile of one row needs scales that are 128 deep, and results that are weighed and added";
+    wm_choose(&c->strips, wm_min(most_strips(problem, c->tile_m), strips_of(problem)));
+    const bool pairs_up = c->tile_m == 2;
+    const i32 owners = !r->is_second ? problem->m : pairs_up ? 1 : r->tokens;
+    const i64 jobs = (i64)parts_of(problem, c) * (problem->m / owners);
+    if (!r->are_lone || jobs * (r->is_second ? 1 : c->tile_m) > MOST_LONE_JOBS || c->strips > wm_lone_strips(c->tile_m))
+        return "a tile of one or two rows is for the smallest layers, and takes up to 128 jobs of up to 4 strips in "
+               "all";
+    if (r->is_second ? !r->may_combine : pairs_up && r->weighs_input)
+        return "a tile of one or two rows needs results that are weighed and added";
     if (problem->terms.sm_budget)
-        return "a tile of one row has a block to itself, whatever the budget";
-    wm_give_workers((i64)col_tiles(problem, c) * (r->is_second ? r->tokens : problem->m), 1, INT32_MAX, plan);
+        return "a tile of one or two rows has a block to itself, whatever the budget";
+    if (pairs_up && problem->m > 32)
+        return "a tile of two rows is for up to 32 slots";
+    wm_give_workers((i64)col_tiles(problem, c) * owners, 1, INT32_MAX, plan);
     /* The second GEMM starts once all blocks of the first have, and loads only its first round early. */
     const i32 rounds = wm_ceil_div((i32)jobs, MOST_LONE_WARPS), fitting = plan->workers <= 2 * device->sms ? 8 : 4;
     wm_choose(&c->warps, r->is_second ? wm_ceil_div((i32)jobs, rounds) : wm_min((i32)jobs, fitting));
-    if (c->warps > jobs)
-        return "it has more warps than jobs";
+    if (c->warps > jobs || (r->is_second && c->warps < r->tokens / owners))
+        return "it has more warps than jobs, or fewer than tokens";
     wm_routed_spec spec = spec_of(problem, c);
     spec.has_rounds = jobs > c->warps;
+    plan->workers += spec.logits_type != 0;
     plan->spec = wm_spec_from(&wm_routed_family, &spec, sizeof spec);
     plan->threads = 32 * c->warps;
     plan->does_next_step = r->is_second;
@@ -118,10 +131,12 @@ static const char *complete_lone(const wm_problem *problem, const wm_device *dev
 
 static const char *complete(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
     routed_config *c = (routed_config *)&plan->config;
-    if (c->tile_m == 1 && c->tile_n == PIECE_ROWS)
+    if (wm_is_lone(c->tile_m) && c->tile_n == PIECE_ROWS)
         return complete_lone(problem, device, plan);
+    if (problem->routed.are_lone && problem->routed.route.logits_type)
+        return "only a tile of one or two rows routes for the second GEMM";
     if ((c->tile_m != 8 && c->tile_m != 16) || !c->tile_n || c->tile_n % PIECE_ROWS)
-        return "a routed tile is 8 or 16 rows by a multiple of 16, or 1 by 16";
+        return "a routed tile is 8 or 16 rows by a multiple of 16, or 1 or 2 by 16";
     c->warps = CHOOSE;
     wm_choose(&c->strips, wm_max(1, wm_min(strips_of(problem), ROUTED_CONSUMERS * PIECE_ROWS / c->tile_n)));
     const wm_routed_spec spec = spec_of(problem, c);
@@ -142,20 +157,26 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
     return memory_of(problem, &spec, c->stages).end > room_bytes ? "it does not fit in shared memory" : NULL;
 }
 
+/* Each job adds a little, and so does a strip that its warp has room for and lacks. On an H200, pairs gain where tokens
+ * often share, and where they make the second GEMM one wave. */
+static double lone_us(const wm_problem *p, const wm_device *device, const routed_config *c) {
+    const wm_routed_kind *r = &p->routed;
+    const bool pairs_gain = wm_often_shares(r, p->m) || (r->is_second && col_tiles(p, c) <= device->sms);
+    return 0.5 * parts_of(p, c) * (c->strips + 2.0) / strips_of(p) + (c->tile_m - 1) * (pairs_gain ? -0.4 : 0.4) +
+           wm_bytes_of(p->b, (double)p->m * p->n * p->k) / (900.0 * device->memory_gb_per_s);
+}
+
 /* If experts are chosen evenly. */
 static void cost(const wm_problem *p, const wm_device *device, wm_plan *plan) {
     const routed_config *c = (const routed_config *)&plan->config;
     const wm_routed_kind *r = &p->routed;
     const wm_routed_spec *spec = (const wm_routed_spec *)plan->spec.values;
-    if (c->tile_m == 1) { /* Each job adds a little, and so does a strip that its warp has room for and lacks. */
-        const double waste = parts_of(p, c) * (c->strips + 2.0) / strips_of(p);
-        plan->estimated_us =
-            0.5 * waste + wm_bytes_of(p->b, (double)p->m * p->n * p->k) / (900.0 * device->memory_gb_per_s);
+    if (wm_is_lone(c->tile_m)) {
+        plan->estimated_us = lone_us(p, device, c);
         plan->reason = "bound by memory";
         return;
     }
-    const double odds = fmin(1, (double)p->m / r->tokens / r->all_experts);
-    const double experts = fmax(1, r->experts * (1 - pow(1 - odds, r->tokens)));
+    const double odds = wm_odds_of_expert(r, p->m), experts = wm_experts_reached(r, p->m);
     const double rows = r->experts * odds * r->tokens / experts, fill = rows / c->tile_m;
     const double segments = experts * (r->tokens <= c->tile_m ? 1 : fill < 1 ? 1 + pow(fill, 4) : 1 + fill);
     const double tiles = col_tiles(p, c) * segments;
@@ -205,13 +226,13 @@ static wm_status bind(const wm_step *step, const wm_plan *plan, i32 launch, void
                             r->factor};
     const wm_map_shape shape = {problem->routed.experts, p->half_rows, problem->k, c->tile_n / 2,
                                 problem->k / p->strips,  true,         false,      c->strips};
-    for (i32 half = 0; half < 2 && c->tile_m > 1; half++)
+    for (i32 half = 0; half < 2 && !wm_is_lone(c->tile_m); half++)
         WM_TRY(wm_driver_map(&p->halves[half], shape, &p->maps[half]));
     return WM_OK;
 }
 
 static void vary_source(const void *spec, wm_source *source) {
-    *source = ((const wm_routed_spec *)spec)->tile_m == 1
+    *source = wm_is_lone(((const wm_routed_spec *)spec)->tile_m)
                   ? (wm_source){.file = "moe/lone_sm90.cu"}
                   : (wm_source){"moe/routed_sm90.cu", .has_dynamic_memory = true, .gives_up_l1 = true};
 }

@@ -171,14 +171,27 @@ static wm_status add_row_quantizers(const sweep *w) {
     return WM_OK;
 }
 
+/* A line that leaves out --top-k serves the usual ones, on which the kernels for one or two tokens depend. */
+static wm_status add_usual_choices(sweep w) {
+    const wm_shape *s = &w.shape;
+    if (s->top_k != 1 || s->m_count || s->layout == WM_MASKED || s->route_flag)
+        return WM_OK;
+    for (w.shape.top_k = 2; s->top_k <= 10 && s->top_k <= s->groups; w.shape.top_k += 2)
+        for (int64_t tokens = 1; tokens <= 2; tokens++)
+            WM_TRY(visit(&w, tokens));
+    return WM_OK;
+}
+
 /* The kernels that make a call's inputs, or that take them in another usual form. */
 static wm_status add_helpers(sweep w) {
     const wm_shape *shape = &w.shape;
     if (wm_is_packed(shape->b_type))
         WM_TRY(add_spec(w.search, (wm_spec){.family = &wm_pack_family}));
     w.shape.weights_type = shape->d_type; /* Some routers give their weights in the model's own type. */
-    if (shape->kind == MOE)
-        return visit(&w, shape->m_count ? shape->ms[0] : 1);
+    if (shape->kind == MOE) {
+        WM_TRY(visit(&w, shape->m_count ? shape->ms[0] : 1));
+        return add_usual_choices(w);
+    }
     if (shape->layout == WM_OFFSETS)
         WM_TRY(add_spec(w.search,
                         (wm_spec){.family = shape->kind == GROUPED_GEMM ? &wm_upload_family : &wm_pad_offsets_family}));

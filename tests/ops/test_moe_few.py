@@ -1,6 +1,8 @@
 """Layers with few tokens, whose GEMMs find their own rows; and layers that are given logits."""
 
 import dataclasses
+import functools
+import itertools
 import random
 import re
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 from moe_oracle import Case, Layer
 from oracle import BF16, E4M3, FP16, FP32, same_bits
+from programs import cli
 
 import warpmill
 
@@ -26,6 +29,7 @@ CASES = {
     "halves_given": Case(3, halves="given"),
 }
 LONE = "routed:1x16,strips=3;routed:1x16,strips=2"
+PAIRED = "routed:2x16,warps=1;routed:2x16", "routed:2x16;routed:2x16,warps=3"
 on_hopper = pytest.mark.usefixtures("hopper")
 
 
@@ -73,6 +77,34 @@ def test_lone_slots(name):
 
 @pytest.mark.gpu
 @on_hopper
+@pytest.mark.parametrize("name", ["a_full_tile", "bf16", "expert_map"])
+def test_slots_that_share_an_expert_pair_up(name):
+    for tokens, exact in (2, True), (2, False), (3, True):
+        layer = Layer(dataclasses.replace(CASES[name], tokens=tokens), "cuda", exact, tokens + exact)
+        for plan in PAIRED:
+            layer.run(plan=plan)
+
+
+@pytest.mark.gpu
+@on_hopper
+def test_the_second_gemm_follows_the_routing_that_the_first_has_just_left():
+    """It reads that before its wait, on SMs where no block of the first has run, and where the last call's lay."""
+    layer = Layer(Case(1, 2, 32, 8192, 128), "cuda", True)
+    logits = torch.randn(200, 1, 32, device="cuda")
+    call = functools.partial(warpmill.moe, layer.x, layer.w1, layer.w2, top_k=2, renormalize=True)
+    expected = torch.stack([call(logits=each, pdl=False) for each in logits])
+    results, graph = torch.empty_like(expected), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for each, out in zip(logits, results, strict=True):
+            call(logits=each, out=out)
+    for _ in range(5):
+        results.zero_()
+        graph.replay()
+        assert same_bits(results, expected)
+
+
+@pytest.mark.gpu
+@on_hopper
 def test_a_stage_is_not_filled_while_its_loads_wait_behind_those_of_another_kernel():
     """The second GEMM floods the SMs with loads while the first still runs."""
     torch.manual_seed(0)
@@ -108,9 +140,9 @@ def test_what_is_bad_or_missing_reaches_only_its_token():
     assert result.isnan().sum(1).tolist() == [0, 384, 384, 1, 0, 0]
     assert status.item() == warpmill.BAD_ID
     assert not result[4].any()
-    for part in slice(0, 3), slice(3, 6):
+    for part, plan in itertools.product((slice(0, 3), slice(3, 6)), (LONE, *PAIRED)):
         few = {name: layer.arguments[name][part] for name in ("topk_ids", "topk_weights")}
-        lone = warpmill.moe(layer.x[part], layer.w1, layer.w2, **few, **layer.gate, status=status.zero_(), plan=LONE)
+        lone = warpmill.moe(layer.x[part], layer.w1, layer.w2, **few, **layer.gate, status=status.zero_(), plan=plan)
         torch.testing.assert_close(lone, result[part], rtol=0, atol=0.02 * result[0].abs().max(), equal_nan=True)
         assert status.item() == (0 if part.start else warpmill.BAD_ID)
     ids.fill_(-1)
@@ -145,7 +177,7 @@ ROUTERS = {
 @pytest.mark.parametrize("router", ROUTERS)
 @pytest.mark.parametrize(
     "case",
-    [Case(1, 4, 32), Case(16, 4, 8, all_experts=24, w_type=BF16), Case(20, 4, 32), Case(90, 2, 8)],
+    [Case(1, 4, 32), Case(2, 4, 32), Case(16, 4, 8, all_experts=24, w_type=BF16), Case(20, 4, 32), Case(90, 2, 8)],
     ids=lambda case: str(case.tokens),
 )
 @pytest.mark.parametrize("form", [{}, {"weights_on_input": True}, {"combine": False}], ids=str)
@@ -159,6 +191,23 @@ def test_logits_give_the_bits_of_routing_first(device, router, case, form):
     assert same_bits(layer.call(topk_ids=None, topk_weights=None, **routing, **form), expected)
     assert expected.isfinite().all()
     assert expected.any()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "flags", "kernels"),
+    [
+        (1, "", "routed routed"),
+        (2, "--b-format e4m3/1x32/uint8", "routed routed"),
+        (1, "--b-format e4m3/64x64/bf16", "routed routed"),
+        (2, "--b-format e4m3/tensor", "routed routed"),
+        (1, "--b-format int8/channel/fp32", "routed routed"),
+        (4, "--b-format nvfp4", "direct direct"),
+        (16, "--b-format mxfp4", "route direct direct"),
+    ],
+)
+def test_the_fewest_tokens_take_two_launches_even_with_logits(tokens, flags, kernels):
+    plan = cli(f"plan moe --m {tokens} --n 768 --k 2048 --groups 128 --top-k 8 --logits bf16 {flags} --arch sm_90a")
+    assert re.findall(r"^kernels +(.*)", plan, re.MULTILINE) == [kernels]
 
 
 @pytest.mark.parametrize(

@@ -200,7 +200,7 @@ FEW_PACKED = [
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("form", FEW_PACKED, ids=lambda form: "-".join(map(str, vars(form).values())))
 def test_packed_weights_with_few_tokens(form):
-    for tokens, plan in (1, None), (5, "direct:1x32,warps=2;direct:1x32,warps=2"):
+    for tokens, plan in (1, None), (5, "direct:1x32,warps=2;direct:1x32,warps=2"), (16, None):
         layer = Layer(Form(**vars(form) | {"tokens": tokens}), "cuda")
         assert "direct" in second_plan(**layer.arguments, plan=plan)
         layer.run(plan=plan)

@@ -1,6 +1,7 @@
 """`linear` and `moe` on 4-bit weights. test_moe_forms.py has the layer's options."""
 
 import dataclasses
+import functools
 import random as plain_random
 import re
 
@@ -121,7 +122,7 @@ def test_a_layer_is_near_fp64(device, name, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [9, 70, 400])
+@pytest.mark.parametrize("tokens", [17, 70, 400])
 def test_every_plan_of_a_layer(tokens):
     layer = Experts("int4_32", tokens, "cuda")
     names = [plan.name.strip(";") for plan in warpmill.plans(warpmill.moe, *layer.arguments) if plan.name[-1] == ";"]
@@ -130,9 +131,43 @@ def test_every_plan_of_a_layer(tokens):
         layer.run(plan=name + ";" + re.sub(r",stages=\d+", "", name))  # The second stages wider results.
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "experts"), [(2, 3, 6), (5, 7, 100), (12, 3, 6), (16, 10, 24), (16, 10, 600)]
+)
+def test_every_plan_for_tokens_that_share_experts(tokens, top_k, experts):
+    """From a segment for most slots to many for each expert, with tokens that choose one several times."""
+    sizes = {"hidden": 1120, "inner": 544} if experts < 9 else {"hidden": 96, "inner": 32}
+    layer = Experts("int4_32", tokens, "cuda", experts=experts, top_k=top_k, **sizes)
+    plans = [plan.name for plan in warpmill.plans(warpmill.moe, *layer.arguments)]
+    assert all("direct" in plan for plan in plans)
+    assert not any("direct:1x" in plan for plan in plans)
+    for plan in [*plans, "direct:8x32,warps=1;direct:8x32,warps=1,split=3", "direct:1x32;direct:8x32"]:
+        assert same_bits(layer.run(plan=plan), layer.run(plan=plan, pdl=False))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("tokens", [1, 2, 4, 16])
+def test_logits_give_the_bits_of_routing_first(tokens):
+    """Each call finds the routing of the one before it in the workspace."""
+    x, w1, w2, *_ = Experts("int4_32", tokens, "cuda").arguments
+    places = torch.arange(48, device="cuda") % 7 - 1
+    logits, bias = torch.randn(50, tokens, 48, device="cuda"), torch.randn(48, device="cuda") / 10
+    router = {"score": "sigmoid", "groups": 4, "top_groups": 3, "renormalize": True}
+    call = functools.partial(warpmill.moe, x, w1, w2, expert_map=places)
+    results = [call(logits=each, top_k=5, ranking_bias=bias, **router) for each in logits]
+    for each, result in zip(logits, results, strict=True):
+        weights, ids = warpmill.route(each, 5, bias=bias, **router)
+        assert same_bits(result, call(ids, weights))
+    assert all(result.isfinite().all() for result in results)
+    assert results[0].any() or results[1].any()
+
+
 def test_a_layer_with_rows_that_the_fast_decoder_cannot_hold(device):
     """One group of each such row is 2^-90 of the others."""
-    for tokens in 1, 400:
+    for tokens in 1, 7, 400:
         layer = Experts("mxfp4", tokens, device)
         x, *packed, ids, mix = layer.arguments
         hard, cleared = ([w.unpack() for w in packed] for _ in range(2))
@@ -142,7 +177,7 @@ def test_a_layer_with_rows_that_the_fast_decoder_cannot_hold(device):
         assert ((got - expected).norm(dim=1) <= 0.005 * expected.norm(dim=1)).all()
 
 
-@pytest.mark.parametrize("tokens", [1, 90])
+@pytest.mark.parametrize("tokens", [1, 13, 90])
 def test_ids_that_are_skipped_or_bad(device, tokens):
     x, w1, w2, ids, mix = Experts("int4_32", tokens, device).arguments
     status = torch.zeros((), dtype=torch.int32, device=device)

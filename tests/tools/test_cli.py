@@ -112,7 +112,7 @@ def test_bench_of_a_layer(device, layer):
 
 
 PACKED_LAYERS = [
-    "moe --m 9 --n 96 --k 352 --groups 4 --top-k 2 --b-format mxfp4 --bias --bias-type fp32 --gate interleaved",
+    "moe --m 19 --n 96 --k 352 --groups 4 --top-k 2 --b-format mxfp4 --bias --bias-type fp32 --gate interleaved",
     "moe --m 70 --n 64 --k 256 --groups 3 --all-experts 6 --top-k 4 --b-format int4/1x64/bf16 --activation gelu-tanh",
     "moe --m 30 --n 72 --k 200 --groups 3 --b-format nvfp4 --gate none --activation relu2 --bias",
     "moe-masked --m 20 --n 160 --k 256 --groups 3 --b-format uint4/1x128/fp16 --a-type fp16",

@@ -137,7 +137,7 @@ def weights(name, *shape):
     return four_bit.drawn(torch.Generator(), name, *shape).pack()
 def serve(kind, w1, w2, dense=None, routing={}, **form):
     calls = []
-    for m in 1, 16, 17, 300, 5000:
+    for m in 1, 2, 16, 17, 300, 5000:
         x, ids = torch.empty(m, 512, dtype=kind), torch.empty(m, 2, dtype=torch.int64)
         layer = functools.partial(functools.partial, warpmill.moe, x, w1, w2, **form)
         calls += layer(ids, ids.float()), layer(ids, ids.to(kind))

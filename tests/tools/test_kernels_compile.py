@@ -211,6 +211,14 @@ def test_the_gemms_that_chain_or_combine(b_type, tmp_path):
     assert not any(reports)
 
 
+@pytest.mark.parametrize("flags", ["--m 2 --bias", "--m 4 --b-format nvfp4"])
+def test_the_gemms_of_a_few_tokens_that_share_experts(flags, tmp_path):
+    shape = f"moe --n 256 --k 4096 --groups 16 --top-k 4 --logits bf16 {flags} --arch sm_90a"
+    assert len(re.findall(r"^plan +;?(?:routed:2x|direct:8x)", cli(f"plan {shape}"), re.MULTILINE)) == 2
+    cli(f"compile {shape}", WARPMILL_CACHE_DIR=tmp_path)
+    assert [faults(path.read_bytes().decode("latin-1")) for path in tmp_path.glob("*.wmkernel")] == [[], []]
+
+
 def test_routed_gemms_with_the_most_scales_and_the_most_keys():
     w1, w2 = (formats.scaled(None, torch.zeros(2, n, 256), formats.FORMATS["mxfp8"], "cpu")[0] for n in (512, 256))
     routing = {"logits": torch.empty(16, 512), "top_k": 8, "expert_map": torch.empty(512, dtype=torch.int32)}

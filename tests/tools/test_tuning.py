@@ -172,7 +172,7 @@ def test_an_entry_for_fp32_scales_serves_others_that_have_none(tmp_path):
 def test_formats_of_4_bits_have_their_own_entries(tmp_path, layer, plan):
     formats = ["mxfp4", "nvfp4", "int4/1x32/bf16", "int4/1x32/fp16", "int4/1x128/bf16", "uint4/1x32/bf16"]
     for name in [*formats, "mxfp4 --a-type fp16"]:
-        shape = f"{layer} --m 16 --n 512 --k 512 --b-format {name}"
+        shape = f"{layer} --m 17 --n 512 --k 512 --b-format {name}"
         assert "tuned" not in read(tmp_path / "file", shape, status=None)
         save(tmp_path / "file", shape, plan)
         assert read(tmp_path / "file", shape).count("tuned packed:16x128") == plan.count("packed")

@@ -44,7 +44,7 @@ __device__ unsigned atomicOr(unsigned *, unsigned), atomicMax(unsigned *, unsign
 __device__ unsigned atomicInc(unsigned *, unsigned);
 __device__ unsigned long long atomicExch(unsigned long long *, unsigned long long);
 __device__ unsigned __match_any_sync(unsigned, int), __reduce_max_sync(unsigned, unsigned);
-__device__ unsigned __dp4a(unsigned, unsigned, unsigned);
+__device__ unsigned __reduce_or_sync(unsigned, unsigned), __dp4a(unsigned, unsigned, unsigned);
 __device__ int __any_sync(unsigned, int), __ffs(int), __clz(int), __reduce_min_sync(unsigned, int);
 __device__ int __popc(unsigned), __reduce_add_sync(unsigned, int), atomicAdd(int *, int);
 __device__ unsigned max(unsigned, unsigned);

@@ -3,6 +3,7 @@
 
 #include "families/table.h"
 #include "ops/moe/chained.h"
+#include "plan/cost/direct.h"
 
 /* Up to these, feeders keep up with the weights. The rows are an expert's mean, and cost twice as much beside FP8. */
 enum { FEW_TOKENS = 8, FEW_ROWS = 8 };
@@ -33,40 +34,50 @@ static bool can_be_routed(const wm_layer_steps *l) {
            (!x->up.type || !memcmp(&c->up_format, &c->w1_format, sizeof c->up_format));
 }
 
-/* If each reads its expert's weights for itself. */
-static double bytes_of_slots(const wm_layer *c) {
-    return wm_bytes_of(c->w2_format, (double)c->rows * c->hidden * c->inner * (c->pairs ? 3 : 2));
-}
+static double weights_of_expert(const wm_layer *c) { return (double)c->hidden * c->inner * (c->pairs ? 3 : 2); }
 
-/* Each slot reads its weights alone, so tokens must seldom share an expert. That saves about 10 us on an H200, but
- * streams the weights more slowly. */
-static bool are_few_for_packed(const wm_layer_steps *l) {
+static bool are_few(const wm_layer_steps *l) {
     const wm_layer *c = &l->layer;
-    return (l->slots.tokens == 1 || c->rows <= c->all_experts / 4) && bytes_of_slots(c) <= 280e6;
+    const wm_routed_kind kind = {.tokens = l->slots.tokens, c->experts, c->all_experts};
+    if (c->x.w1_packing)
+        return wm_direct_gains(&kind, c->rows, c->w2_format, weights_of_expert(c));
+    return kind.tokens <= FEW_TOKENS ||
+           (c->rows <= (i64)FEW_ROWS * c->all_experts / (c->x.w1_scale.type ? 2 : 1) && !wm_gains_by_dispatch(l));
 }
 
 bool wm_has_few_tokens(const wm_layer_steps *l) {
-    const wm_layer *c = &l->layer;
     const wm_config *named = l->call->named;
     const wm_family *family = named[0].family ? named[0].family : named[1].family;
-    const bool has_few_rows = c->rows <= (i64)FEW_ROWS * c->all_experts / (c->x.w1_scale.type ? 2 : 1);
-    const bool are_few = c->x.w1_packing ? are_few_for_packed(l)
-                                         : l->slots.tokens <= FEW_TOKENS || (has_few_rows && !wm_gains_by_dispatch(l));
-    return (family ? family->finds_rows == ROWS_BY_ROUTING : are_few) && can_be_routed(l);
+    return can_be_routed(l) && (family ? family->finds_rows == ROWS_BY_ROUTING : are_few(l));
 }
 
 /* It is decided for both GEMMs at once, as one of each kind is slower than either pair. On an H200, lone slots gain 1
- * to 4 us until they read 100 MB in all. Two tokens must seldom share an expert. */
+ * to 4 us until they have 100 MB of weights in all. */
 static bool are_lone(const wm_layer_steps *l) {
     const wm_layer *c = &l->layer;
     const wm_config *named = l->call->named;
     if (c->x.w1_packing)
         return true;
     if (named[0].family || named[1].family)
-        return named[0].tile_m == 1 || named[1].tile_m == 1;
-    return (l->slots.tokens == 1 || (l->slots.tokens == 2 && c->rows <= c->all_experts / 4)) &&
-           bytes_of_slots(c) <= 100e6 && may_combine(c) && !l->call->options.sm_budget &&
-           wm_scale_depth(c->w1_format) == SCALE_BLOCK && wm_scale_depth(c->w2_format) == SCALE_BLOCK;
+        return wm_is_lone(named[0].tile_m) || wm_is_lone(named[1].tile_m);
+    return l->slots.tokens <= 2 && wm_bytes_of(c->w2_format, c->rows * weights_of_expert(c)) <= 100e6 &&
+           may_combine(c) && !l->call->options.sm_budget;
+}
+
+/* A lone or direct first GEMM leaves the routing for the second. The others each route for themselves. */
+static bool can_route(const wm_layer_steps *l) {
+    const wm_layer *c = &l->layer;
+    const wm_config *named = l->call->named;
+    if (c->route.spec.lane_keys > MOST_FUSED_KEYS)
+        return false;
+    if (!are_lone(l))
+        return c->route.tokens <= MOST_FUSED_TOKENS;
+    /* Each of its many small blocks routes. Past these limits, a launch of its own is faster on an H200. */
+    const i32 tokens = c->route.tokens, work = c->route.spec.lane_keys * c->top_k;
+    const bool gains = tokens <= 2 || (tokens <= 4 && 32 * work <= c->hidden);
+    const bool first_is_lone =
+        c->x.w1_packing || (named->family ? wm_is_lone(named->tile_m) : c->hidden <= MOST_LONE_JOBS * LINE_BYTES);
+    return gains && first_is_lone && may_combine(c) && c->rows <= MOST_BLOCK_SLOTS;
 }
 
 static wm_status close_gemm(const wm_layer_steps *l, const wm_route_params *route, wm_view a, wm_view d,
@@ -95,16 +106,15 @@ static wm_view take_rows(const wm_layer_steps *l, i32 type, i32 cols) {
 wm_status wm_add_routed_steps(wm_layer_steps *l) {
     const wm_layer *c = &l->layer;
     const wm_moe_args *x = &c->x;
-    const bool fuses_route =
-        c->route.tokens <= MOST_FUSED_TOKENS && c->route.spec.lane_keys <= MOST_FUSED_KEYS && !are_lone(l);
-    const wm_route_params route = fuses_route ? c->route : (wm_route_params){0};
-    if (!fuses_route)
+    const bool routes = can_route(l);
+    const wm_route_params none = {0};
+    if (!routes)
         wm_add_route(l);
     const wm_view h = take_rows(l, c->w2_format.bits == 8 ? TYPE_BF16 : x->x.type, c->inner),
                   y = take_rows(l, l->sum_type, c->hidden);
 
     wm_step *first = wm_add_layer_gemm(l, 0, &x->w1, &x->w1_scale, c->w1_format, wm_view_of(&x->bias1));
-    WM_TRY(close_gemm(l, &route, wm_view_of(&x->x), h, first));
+    WM_TRY(close_gemm(l, routes ? &c->route : &none, wm_view_of(&x->x), h, first));
     first->problem.n = c->pairs ? 2 * c->inner : c->inner;
     first->problem.routed.pairs = c->pairs;
     first->problem.routed.activation = wm_activation_of(c);
@@ -113,7 +123,7 @@ wm_status wm_add_routed_steps(wm_layer_steps *l) {
     first->routing.up_scale = wm_view_of(&x->up_scale);
 
     wm_step *second = wm_add_layer_gemm(l, 1, &x->w2, &x->w2_scale, c->w2_format, wm_view_of(&x->bias2));
-    WM_TRY(close_gemm(l, &route, h, y, second));
+    WM_TRY(close_gemm(l, routes && !are_lone(l) ? &c->route : &none, h, y, second));
     second->problem.routed.may_combine = may_combine(c);
     second->fused_d = wm_view_of(&x->out);
     second->routing.factor = x->factor ? (float)*x->factor : 1;

@@ -1,9 +1,8 @@
-/* In nanoseconds. The constants are fitted to 599 pipelined plans and 220 direct ones on an H200, behind an ordinary
+/* In nanoseconds. The constants are fitted to 599 plans on an H200, behind an ordinary
  * kernel, and those for FP8 to a few more. That mma.sync takes twice as long as wgmma is a guess. */
 #include "plan/cost/packed.h"
 
 #include "base/error.h"
-#include "shared/direct.h"
 
 /* An SM's time for a tile, which is multiplied at the least width that holds its rows. */
 static double tile_ns(const wm_problem *p, const wm_packed_spec *s, i32 rows) {
@@ -65,22 +64,4 @@ void wm_packed_estimate(const wm_problem *p, const wm_device *device, wm_plan *p
                                              : 0;
     plan->estimated_us = (4160 + cbrt(pow(sm_ns, 3) + pow(memory_ns, 3)) + adding_ns) / 1e3;
     plan->reason = memory_ns > sm_ns ? "bound by memory" : "bound by the SMs";
-}
-
-/* A warp's rounds follow each other, and each waits for memory. The warps of an SM share its time to decode. */
-void wm_direct_estimate(const wm_problem *p, const wm_device *device, wm_plan *plan) {
-    const wm_direct_spec *s = (const wm_direct_spec *)plan->spec.values;
-    const i32 warps = plan->threads / 32, choices = p->routed.is_second ? p->m / p->routed.tokens : 1;
-    const i32 strips = wm_direct_strips(s->tile_n), rounds = wm_ceil_div(p->k, strips * PACKED_DEPTH);
-    const i32 parts = wm_max(1, warps / choices), blocks = wm_ceil_div(plan->workers, device->sms),
-              resident = wm_min(wm_direct_warps(*s) / warps, wm_fitting_blocks(device, plan->shared_bytes));
-    const double waves =
-        0.2 * wm_ceil_div(blocks, resident) + 0.8 * fmax(1, (double)plan->workers / device->sms / resident);
-    const double round_ns = 43 + 2.5 * strips * wm_min(p->m, s->tile_m) + 20 * (s->tile_m > 8);
-    const double sm_ns = (double)blocks * choices * (rounds * round_ns + parts * 18);
-    const double waiting_ns = waves * wm_ceil_div(choices * parts, warps) * (620 + 770.0 * wm_ceil_div(rounds, parts));
-    const double memory_ns =
-        1.12 * wm_bytes_of(p->b, (double)(p->routed.tokens ? p->m : 1) * p->n * p->k) / device->memory_gb_per_s;
-    plan->estimated_us = (2750 + cbrt(pow(sm_ns, 3) + pow(waiting_ns, 3) + pow(memory_ns, 3))) / 1e3;
-    plan->reason = memory_ns > fmax(sm_ns, waiting_ns) ? "bound by memory" : "bound by the SMs";
 }

@@ -5,4 +5,3 @@
 
 /* Sets the estimate and the reason of a complete plan. */
 void wm_packed_estimate(const wm_problem *problem, const wm_device *device, wm_plan *plan);
-void wm_direct_estimate(const wm_problem *problem, const wm_device *device, wm_plan *plan);

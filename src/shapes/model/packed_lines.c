@@ -114,8 +114,7 @@ void wm_add_packed_experts(wm_model *m, int64_t groups, int64_t width, int64_t h
         add_lines(m, formats, routed, flags);
         if (last.n > 0)
             add_lines(m, formats, last, flags);
-        if (!is_wide)
-            add_routing(m, formats, routed, top_k, flags);
+        add_routing(m, formats, routed, top_k, flags);
         if (!is_wide && m->expert_parallel > 1)
             add_lines(m, formats, (layer){"moe-masked", groups, width, hidden}, form);
     }
