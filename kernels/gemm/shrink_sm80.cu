@@ -15,6 +15,8 @@ enum {
     ROWS = WARP_ROWS / 8, /* of a, and of b, that a lane loads from */
     COLS = WARP_COLS / 8,
     SPLITS_K = SPEC.splits_k,
+    SHIFTS_A = FRAME.shifts_a,
+    SHIFTS_B = FRAME.shifts_b,
 
     SUMS_PITCH = FRAME.sums_pitch,
     ROW_RUNS = TILE_N / 4 + SUMS_SQUARES, /* runs of four sums */
@@ -53,7 +55,7 @@ WM_INLINE void move_to_next_strip(lane_operands *in) {
     in->depth -= STRIP_DEPTH;
     WM_UNROLL
     for (i32 i = 0; i < ROWS; i++)
-        in->a[i].start += STRIP_DEPTH * in->a[i].k_stride * 2;
+        in->a[i].start += STRIP_DEPTH * in->a[i].k_stride * A_BYTES;
     WM_UNROLL
     for (i32 i = 0; i < COLS; i++)
         in->b[i].start += STRIP_DEPTH * in->b[i].k_stride * B_BYTES;
@@ -75,18 +77,37 @@ WM_INLINE void add_squares(float *sum, const u32 *words) {
     }
 }
 
-WM_INLINE void multiply_strip(const lane_operands *in, warp_sums *sums) {
+/* The depth that a warp must have left for load_shifted_run to take its strip. */
+WM_INLINE i32 least_depth_to_shift(const wm_gemm_params *p, wm_tile tile) {
+    if ((SHIFTS_A && p->a.col_stride != 1) || (SHIFTS_B && p->b.col_stride != 1))
+        return LARGEST_DIMENSION;
+    return SPEC.depth + wm_max(0, 16 / A_BYTES - (p->schedule.k - tile.first_k - tile.depth));
+}
+
+WM_INLINE void multiply_strip(const lane_operands *in, bool shifts, warp_sums *sums) {
     u32 a[RUNS][ROWS][A_WORDS], b[RUNS][COLS][B_WORDS];
     WM_UNROLL
-    for (i32 i = 0; i < RUNS * ROWS; i++)
-        load_run(in->a[i / RUNS], 2, SPEC.a_by_threads, true, i % RUNS * RUN_STRIDE, in->depth, a[i % RUNS][i / RUNS]);
+    for (i32 i = 0; i < RUNS * ROWS; i++) {
+        const i32 k = i % RUNS * RUN_STRIDE;
+        if (SHIFTS_A && shifts)
+            load_shifted_run(in->a[i / RUNS].start + k * A_BYTES, A_WORDS, a[i % RUNS][i / RUNS]);
+        else
+            load_run(in->a[i / RUNS], A_BYTES, SPEC.a_by_threads, true, k, in->depth, a[i % RUNS][i / RUNS]);
+    }
     WM_UNROLL
-    for (i32 i = 0; i < RUNS * COLS; i++)
-        load_run(in->b[i / RUNS], B_BYTES, SPEC.b_by_threads, false, i % RUNS * RUN_STRIDE, in->depth,
-                 b[i % RUNS][i / RUNS]);
+    for (i32 i = 0; i < RUNS * COLS; i++) {
+        const i32 k = i % RUNS * RUN_STRIDE;
+        if (SHIFTS_B && shifts)
+            load_shifted_run(in->b[i / RUNS].start + k * B_BYTES, B_WORDS, b[i % RUNS][i / RUNS]);
+        else
+            load_run(in->b[i / RUNS], B_BYTES, SPEC.b_by_threads, false, k, in->depth, b[i % RUNS][i / RUNS]);
+    }
 
     WM_UNROLL
     for (i32 run = 0; run < RUNS; run++) {
+        WM_UNROLL
+        for (i32 i = 0; A_BYTES == 4 && i < ROWS * A_WORDS; i++)
+            a[run][i / A_WORDS][i % A_WORDS] = wm_to_tf32(a[run][i / A_WORDS][i % A_WORDS]);
         WM_UNROLL
         for (i32 col = 0; col < COLS; col++) {
             WM_UNROLL
@@ -187,7 +208,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, FRAME.resident)
         if (wm_is_dense(SPEC.layout) && walk.next < 2 * (u32)p.schedule.workers) {
             /* For the first tile, the first loads are asked for while the previous kernel ends, whose writes go through
              * L2 too. */
-            prefetch_strip(in.a, ROWS, 2, in.depth);
+            prefetch_strip(in.a, ROWS, A_BYTES, in.depth);
             prefetch_strip(in.b, COLS, B_BYTES, in.depth);
             wait_for_previous_kernel();
             let_next_kernel_start();
@@ -196,9 +217,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, FRAME.resident)
         if (threadIdx.x == 0)
             *kept = tile;
 
+        const i32 least = least_depth_to_shift(&p, tile);
+        WM_ROLLED
+        for (; (SHIFTS_A || SHIFTS_B) && in.depth + lane_index() % 4 * RUN_ITEMS >= least; move_to_next_strip(&in))
+            multiply_strip(&in, true, &sums);
         WM_ROLLED
         for (; in.depth + lane_index() % 4 * RUN_ITEMS > 0; move_to_next_strip(&in))
-            multiply_strip(&in, &sums);
+            multiply_strip(&in, false, &sums);
         put_sums(memory, &sums);
         __syncthreads();
         add_up_warps(&p, *kept, memory);

@@ -16,11 +16,12 @@ enum {
     WARP_COLS = FRAME.warp_cols,
     A_TYPE = SPEC.a_type,
     B_TYPE = SPEC.b_type,
+    A_BYTES = wm_type_bytes(SPEC.a_type),
     B_BYTES = wm_type_bytes(SPEC.b_type),
     RUN_ITEMS = SPEC.depth == 16 ? 4 : 8,
     RUN_STRIDE = 4 * RUN_ITEMS, /* along K, since four lanes share a row */
     RUNS = SPEC.depth / RUN_STRIDE,
-    A_WORDS = RUN_ITEMS / 2,
+    A_WORDS = RUN_ITEMS * A_BYTES / 4,
     B_WORDS = RUN_ITEMS * B_BYTES / 4,
 };
 
@@ -56,11 +57,32 @@ WM_INLINE void load_run(operand_row row, i32 bytes, bool by_items, bool is_read_
     }
 }
 
-/* Adds the product of one run of each of three rows. If b is TF32, it has been rounded, and a is widened here. */
+/* A whole run of adjacent values that may start anywhere, out of the aligned vectors that it lies in. L1 then looks up
+ * a quarter as many lines as for single items. The 16 bytes after the run must exist. */
+WM_INLINE void load_shifted_run(const char *from, i32 count, u32 *words) {
+    const u32 shift = (u32)(u64)from % 16;
+    u32 w[RUN_ITEMS + 4];
+    WM_UNROLL
+    for (i32 i = 0; i <= count; i += 4) {
+        const uint4 v = global_load_4_or_zero(i < count || shift, from - shift + i * 4, false);
+        w[i] = v.x, w[i + 1] = v.y, w[i + 2] = v.z, w[i + 3] = v.w;
+    }
+    WM_UNROLL
+    for (i32 i = 0; i < count + 2; i++)
+        w[i] = shift & 8 ? w[i + 2] : w[i];
+    WM_UNROLL
+    for (i32 i = 0; i < count + 1; i++)
+        w[i] = shift & 4 ? w[i + 1] : w[i];
+    WM_UNROLL
+    for (i32 i = 0; i < count; i++)
+        words[i] = count < RUN_ITEMS ? __funnelshift_r(w[i], w[i + 1], shift * 8) : w[i];
+}
+
+/* Adds the product of one run of each of three rows. TF32 has been rounded, and BF16 beside it is widened here. */
 WM_INLINE void multiply_runs(float *sums, const u32 *upper, const u32 *lower, const u32 *b) {
     WM_UNROLL
     for (i32 i = 0; i < B_WORDS; i += 2) {
-        if (B_BYTES == 4)
+        if (A_BYTES < B_BYTES)
             mma(B_TYPE, sums, widen_bf16_pair(upper[i / 2]), widen_bf16_pair(lower[i / 2]), make_uint2(b[i], b[i + 1]));
         else
             mma(B_TYPE, sums, make_uint2(upper[i], upper[i + 1]), make_uint2(lower[i], lower[i + 1]),

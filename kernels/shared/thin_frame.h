@@ -9,6 +9,7 @@ WM_SPEC(wm_thin_spec, WM_TILED_FIELDS, shrinks, warps, warp_rows, depth);
 typedef struct {
     i32 warp_rows, warp_cols; /* a warp's share of the tile */
     i32 k_warps;              /* warps that share those results, each with a part of K */
+    i32 shifts_a, shifts_b;   /* 1 if it may be loaded by load_shifted_run */
     i32 registers, resident;  /* what a thread needs, and the blocks that then fit one SM */
     i32 sums_pitch;           /* floats in a row of sums: the results, the squares, and padding against conflicts */
     i32 shared_bytes;
@@ -20,11 +21,17 @@ WM_CONSTEXPR wm_thin_frame wm_thin_frame_of(wm_thin_spec spec) {
                        .warp_cols = shrinks ? spec.tile_n : spec.tile_n / spec.warps};
     s.k_warps = shrinks ? spec.warps * s.warp_rows / spec.tile_m : 1;
     /* Operands, sums, pointers to rows, and what ptxas was seen to need beside them. */
-    const i32 operands = (s.warp_rows * 2 + s.warp_cols * wm_type_bytes(spec.b_type)) * spec.depth / 128;
+    const i32 operands =
+        (s.warp_rows * wm_type_bytes(spec.a_type) + s.warp_cols * wm_type_bytes(spec.b_type)) * spec.depth / 128;
     const i32 sums = shrinks ? s.warp_rows * s.warp_cols / 32 + (s.warp_rows + s.warp_cols) / 4 +
                                    (s.warp_rows == 64 ? 24 : s.warp_rows / 32 * 4)
                              : 16 + (spec.c_type ? s.warp_cols / 2 : 0) + (spec.bias_type ? s.warp_cols / 4 : 0);
     s.registers = operands + sums + (spec.a_by_threads || spec.b_by_threads ? (shrinks ? 80 : 96) : 36);
+    /* Operands that are odd along K arrive in more registers than they end in. */
+    const bool may_shift = shrinks && spec.layout != LAYOUT_K_SHARES && s.registers + operands / 2 <= 240;
+    s.shifts_a = may_shift && spec.a_by_threads && !spec.a_transposed;
+    s.shifts_b = may_shift && spec.b_by_threads && !spec.b_transposed;
+    s.registers += (s.shifts_a || s.shifts_b) && spec.depth > 32 ? operands / 2 : 0;
     s.resident = s.registers > 255 ? 0 : wm_min(4, 2048 / spec.warps / wm_round_up(s.registers, 8));
     s.sums_pitch = spec.tile_n | 8;
     s.sums_pitch += s.sums_pitch == spec.tile_n ? 16 : 0;

@@ -3,7 +3,7 @@
 
 static const char *declines(const wm_problem *problem, const wm_device *device) {
     (void)device;
-    return problem->k > WIDEST_THIN ? "K may not pass 64" : wm_thin_declines(problem);
+    return problem->k > WIDEST_THIN ? "K may not pass 64" : wm_thin_declines(problem, false);
 }
 
 static void candidates(const wm_problem *problem, const wm_device *device, wm_visitor *visit, void *context) {

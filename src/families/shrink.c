@@ -5,7 +5,7 @@ enum { FEW_ROWS = 16 };
 
 static const char *declines(const wm_problem *problem, const wm_device *device) {
     (void)device;
-    return problem->layout == LAYOUT_K_SHARES ? NULL : wm_thin_declines(problem);
+    return problem->layout == LAYOUT_K_SHARES ? NULL : wm_thin_declines(problem, true);
 }
 
 static i32 columns_for(i32 n) { return n <= 32 ? wm_max(8, wm_round_up(n, 8)) : n <= 48 ? 48 : WIDEST_THIN; }
@@ -32,10 +32,29 @@ static void visit_tile(const wm_problem *problem, const wm_device *device, wm_co
             }
 }
 
+/* A product so small that each SM has one tile of it ends before another kernel's pipeline has filled. */
+static void visit_tiny_tiles(const wm_problem *problem, const wm_device *device, wm_visitor *visit, void *context) {
+    if (problem->layout != LAYOUT_BATCH || problem->b.bits != 16 || problem->k > 512 || problem->k < 32 ||
+        device->arch != 90 || wm_most_tiles(problem, 16, 32) > wm_usable_sms(problem, device))
+        return;
+    for (i32 cols = 16; cols <= 32; cols *= 2) {
+        wm_config config = wm_open_config(&wm_shrink_family, 16, cols);
+        wm_thin_config *c = (wm_thin_config *)&config;
+        c->warps = 4;
+        c->depth = 2 * cols;
+        visit(context, &config);
+    }
+}
+
 static void candidates(const wm_problem *problem, const wm_device *device, wm_visitor *visit, void *context) {
     const bool is_prenorm = problem->layout == LAYOUT_K_SHARES;
-    if (!is_prenorm && (problem->k <= WIDEST_THIN || (problem->n > WIDEST_THIN && problem->group_rows > FEW_ROWS)))
+    /* Other kernels load what is odd slowly, or have it copied. */
+    const bool is_odd = problem->a_order >= ORDER_ODD_ALONG_K || problem->b_order >= ORDER_ODD_ALONG_K;
+    const bool is_thin = problem->n <= WIDEST_THIN || problem->group_rows <= (is_odd ? 2 : 1) * FEW_ROWS;
+    if (!is_prenorm && (problem->k <= WIDEST_THIN || !is_thin || (problem->a.type == TYPE_TF32 && !is_odd))) {
+        visit_tiny_tiles(problem, device, visit, context);
         return;
+    }
     const i32 widest = problem->n > WIDEST_THIN && !is_prenorm ? 32 : columns_for(problem->n);
     for (i32 tile_m = 16; tile_m <= 128; tile_m *= 2) {
         const bool is_needed = problem->terms.batch_invariant && tile_m == 32;

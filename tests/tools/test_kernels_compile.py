@@ -96,6 +96,11 @@ def test_prenorm_at_each_depth(shape):
     assert_clean(largest_of_each(prenorm_oracle.Prenorm("cpu", True, *shape), lambda form: (form[0], form[-1])))
 
 
+def test_the_shrink_kernel_on_odd_rows():
+    problem = gemm_problem(gemm_oracle.Case("dense", (32,), 16, 777, a_form="plain", b_form="transposed"))
+    assert_clean([(problem, "shrink:32x16,warps=4,depth=64"), (problem, "shrink:32x32,warps=4,depth=32")])
+
+
 def test_grouped_gemm():
     for size in 512, 511:  # by tensor maps, and by threads
         a = [torch.empty(size, size, dtype=BF16)]
@@ -312,6 +317,7 @@ SMALL_KERNELS = """fp8-offsets --groups 2 --m 8 --n 64 --k 128
 grouped-gemm --groups 2 --m 8 --n 64 --k 64
 gemm --m 64 --n 64 --k 65536 --accumulate --activation gelu --schedule stream-k
 gemm --m 64 --n 64 --k 65536 --a-type fp64 --schedule stream-k
+conv2d-wgrad --batch 16 --channels 64 --size 60 --k 64 --filter 3 --padding 1 --a-type fp16
 gemm --m 8 --n 8 --k 8 --a-type e4m3 --order nn
 conv2d-fprop --batch 1 --channels 9 --size 3 --k 8 --filter 3
 moe --groups 2 --m 80 --n 128 --k 128

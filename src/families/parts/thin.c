@@ -1,9 +1,10 @@
 #include "families/parts/thin.h"
 
-const char *wm_thin_declines(const wm_problem *problem) {
-    if (wm_pass_of(problem) || wm_type_bytes(problem->b.type) != 2 ||
+const char *wm_thin_declines(const wm_problem *problem, bool shrinks) {
+    if (wm_pass_of(problem) || (wm_type_bytes(problem->b.type) != 2 && !(shrinks && problem->a.type == TYPE_TF32)) ||
         !(problem->layout == LAYOUT_BATCH || wm_has_segments(problem->layout)))
-        return "it is for BF16 and FP16, in dense calls and segments";
+        return shrinks ? "it is for BF16, FP16 and TF32, in dense calls and segments"
+                       : "it is for BF16 and FP16, in dense calls and segments";
     if (problem->terms.batch_invariant || problem->terms.schedule)
         return "it is neither batch-invariant nor for a forced schedule";
     return NULL;
@@ -28,6 +29,8 @@ const char *wm_complete_thin(const wm_problem *problem, const wm_device *device,
     spec->depth = c->depth;
     spec->a_by_threads = problem->a_order != ORDER_ALONG_K || problem->k % 8;
     spec->b_by_threads = problem->b_order != ORDER_ALONG_K || problem->k % 8;
+    spec->a_transposed = shrinks && problem->a_order % ORDER_ODD_ALONG_K == ORDER_ACROSS_K;
+    spec->b_transposed = shrinks && problem->b_order % ORDER_ODD_ALONG_K == ORDER_ACROSS_K;
     const wm_thin_frame frame = wm_thin_frame_of(*spec);
     const i64 tiles = wm_most_tiles(problem, c->tile_m, c->tile_n);
     if (!frame.resident || frame.shared_bytes > device->shared_bytes)

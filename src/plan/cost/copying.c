@@ -10,7 +10,8 @@ bool wm_pays_to_copy_operands(const wm_problem *p, bool a_is_odd, bool b_is_odd,
     const double loads = depth * (a_is_odd * rows * wm_ceil_div(p->n, 192) +
                                   b_is_odd * reached * p->n * wm_ceil_div(p->group_rows, 128));
     /* The shrink and expand kernels load odd rows at half the cost. Only the broad kernel waits for each strip. */
-    const bool is_thin = !p->conv && p->b.bits == 16 && (wm_min(p->group_rows, p->n) <= 32 || depth <= 64);
+    const bool is_narrow = wm_min(p->group_rows, p->n) <= 32;
+    const bool is_thin = !p->conv && (p->b.bits == 16 ? is_narrow || depth <= 64 : p->b.type == TYPE_TF32 && is_narrow);
     const double waits_us =
         loads > 0 && !is_thin && !p->conv ? fmin(4, 0.4 * wm_bytes_of(p->b, depth) / (double)LINE_BYTES) : 0;
     const double products_us = wgmma_fill > 0 ? 1 + rows * p->n * depth * 9e-9 * (2 - 1 / wgmma_fill) : 0;

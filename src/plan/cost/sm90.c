@@ -33,7 +33,9 @@ typedef struct {
 static double copy_ns(const model *m, bool is_copied, i32 order, double rows) {
     const i32 bytes = wm_type_bytes(m->problem->b.type);
     const bool by_vectors = order == ORDER_ALONG_K || (order == ORDER_ACROSS_K && bytes == 2);
-    return !is_copied ? 0 : by_vectors ? rows * m->w->copy_vectors : rows * m->w->copy_items * (bytes == 1 ? 2 : 1);
+    /* However few the rows are, their items take a trip to memory. */
+    const double items_ns = fmax(rows, SLAB_ROWS) * m->w->copy_items * (bytes == 1 ? 2 : 1);
+    return !is_copied ? 0 : by_vectors ? rows * m->w->copy_vectors : items_ns;
 }
 
 static double strip_ns(const model *m, i32 slabs, double rows) {
@@ -336,6 +338,10 @@ void wm_sm90_estimate(const wm_problem *problem, const wm_device *device, wm_pla
         const wm_estimate if_sparse = wm_sm90_formula(&sparse, device, &WEIGHTS[which], plan);
         plan->estimated_us = sqrt(plan->estimated_us * if_sparse.microseconds * wm_correction(which, if_sparse.traits));
     }
+    /* That network learnt from calls back to back. Behind an ordinary kernel, no split of eight strips has paid. */
+    if (which == BROAD_NETWORK && plan->config.split > 1 && wm_is_dense(problem->layout) &&
+        wm_bytes_of(problem->b, problem->k) <= 8 * LINE_BYTES)
+        plan->estimated_us += 0.5;
     if (problem->finds_rows)
         plan->estimated_us += gathering_us(problem, device, plan);
     plan->reason = estimate.is_memory_bound ? "bound by memory" : "bound by the SMs";

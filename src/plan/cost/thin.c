@@ -23,13 +23,14 @@ static double load_ns(const wm_thin_weights *w, bool by_items, i32 item_bytes) {
 static block_cost cost_of_shrinking(const wm_problem *p, const wm_thin_weights *w, const wm_plan *plan, double rows) {
     const wm_thin_spec *spec = (const wm_thin_spec *)plan->spec.values;
     const wm_thin_frame s = wm_thin_frame_of(*spec);
-    const i32 b_bytes = wm_type_bytes(p->b.type), split = plan->config.split;
+    const i32 a_bytes = wm_type_bytes(p->a.type), b_bytes = wm_type_bytes(p->b.type), split = plan->config.split;
     const i32 depth = wm_round_up(wm_ceil_div(wm_group_depth(p), split), K_SHARE_UNIT);
     const double strips = wm_max(1, wm_ceil_div(depth, s.k_warps * spec->depth));
-    const double a_loads = s.warp_rows * 2 / 512.0, b_loads = s.warp_cols * b_bytes / 512.0; /* for each unit of K */
+    const double a_loads = s.warp_rows * a_bytes / 512.0,
+                 b_loads = s.warp_cols * b_bytes / 512.0; /* for each unit of K */
     const double loads_ns =
-        a_loads * load_ns(w, spec->a_by_threads, 2) + b_loads * load_ns(w, spec->b_by_threads, b_bytes);
-    block_cost cost = {.read_kb = (rows * 2 + wm_min(p->n, spec->tile_n) * b_bytes) * depth / 1024};
+        a_loads * load_ns(w, spec->a_by_threads, a_bytes) + b_loads * load_ns(w, spec->b_by_threads, b_bytes);
+    block_cost cost = {.read_kb = (rows * a_bytes + wm_min(p->n, spec->tile_n) * b_bytes) * depth / 1024};
     cost.busy_ns = wm_overlap(loads_ns * depth * ceil(rows / s.warp_rows), cost.read_kb * w->sm_read, w->blend) +
                    s.shared_bytes / 1024.0 * w->add_up_kb;
     cost.alone_ns = (wm_is_dense(p->layout) ? w->prefetched_trip : w->trip) + (strips - 1) * w->trip +
@@ -73,7 +74,7 @@ wm_estimate wm_thin_formula(const wm_problem *p, const wm_device *device, const 
     const double waves = is_dense ? ceil(per_sm / fmax(1, resident)) : fmax(1, per_sm / fmax(1, resident));
     const double sm_ns = wm_overlap(waves * (each.alone_ns + finding_ns), per_sm * each.busy_ns, w->blend);
 
-    const double a_bytes = groups * p->group_rows * wm_group_depth(p) * 2;
+    const double a_bytes = groups * p->group_rows * wm_group_depth(p) * wm_type_bytes(p->a.type);
     const double b_bytes = groups * p->n * wm_group_depth(p) * wm_type_bytes(p->b.type);
     const double d_bytes = groups * p->group_rows * p->n * wm_type_bytes(p->d_type);
     const double memory_ns =
