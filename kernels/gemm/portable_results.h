@@ -126,6 +126,33 @@ WM_INLINE void store_part(const wm_gemm_params *p, i32 slot, i32 row, i32 col, c
             IS_FP64 ? make_double2(wide[0], wide[1]) : make_double2((i32)wm_bits(v[i]), (i32)wm_bits(v[i + 1]));
 }
 
+/* If d's rows are not vectors, each store of a run's values would write only a part of every sector. */
+WM_INLINE bool stores_singly(const wm_gemm_params *p, wm_tile tile) {
+    return !RUNS_ARE_ALIGNED && !IS_FP64 && !SPEC.splits_k && !PASS && !(SPEC.streams && tile.slot) &&
+           !p->d.is_vector && p->d.col_stride == 1;
+}
+
+/* Neighbouring lanes have neighbouring values. As in finish_pairs, a few of c are read first. */
+WM_INLINE void store_singly(const wm_gemm_params *p, wm_tile tile, u32 memory) {
+    enum { AT_ONCE = 8, ROWS_APART = COPY_THREADS / TILE_N };
+    const i32 first = (i32)(threadIdx.x / TILE_N), col = (i32)(threadIdx.x % TILE_N);
+    const i32 rows = tile.col + col < p->schedule.n ? tile.rows : 0;
+    i64 offset = wm_offset_of(&p->d, run_in_tile(p, tile, first, col));
+    WM_ROLLED
+    for (i32 top = first; top < rows; top += AT_ONCE * ROWS_APART) {
+        float v[AT_ONCE];
+        WM_UNROLL
+        for (i32 i = 0; i < AT_ONCE; i++) {
+            v[i] = wm_float(shared_load(sum_address(memory, top + i * ROWS_APART, col)));
+            add_extras_to_run(p, factors_of(p), run_in_tile(p, tile, top + i * ROWS_APART, col), &v[i], 1);
+        }
+        WM_UNROLL
+        for (i32 i = 0; i < AT_ONCE; i++, offset += ROWS_APART * p->d.row_stride)
+            if (top + i * ROWS_APART < rows)
+                wm_store(p->d.data, offset, D_TYPE, v[i]);
+    }
+}
+
 /* Whole rows at a time, whichever warps made them. The blocks of a cluster take turns. */
 WM_INLINE void store_tile(const wm_gemm_params *p, wm_tile tile, u32 memory) {
     i32 first = (i32)threadIdx.x, blocks = 1;

@@ -191,7 +191,7 @@ extern "C" __global__ void __launch_bounds__(COPY_THREADS, FRAME.resident)
         warp_sums sums = {};
         multiply_tile(&p, tile, memory, &sums);
         p = wm_params_of_tile(&all, SPEC.layout, tile); /* There were no registers to keep a table's c and d in. */
-        if constexpr (FRAME.stores_from_registers) {
+        if (FRAME.stores_from_registers && !stores_singly(&p, tile)) {
             store_from_registers(&p, tile, &sums);
         } else {
             put_sums(memory, &sums);
@@ -199,7 +199,10 @@ extern "C" __global__ void __launch_bounds__(COPY_THREADS, FRAME.resident)
                 cluster_share_memory();
             else
                 __syncthreads();
-            store_tile(&p, tile, memory);
+            if (stores_singly(&p, tile))
+                store_singly(&p, tile, memory);
+            else if constexpr (!FRAME.stores_from_registers)
+                store_tile(&p, tile, memory);
             /* The sums must outlive the loads from them. */
             if constexpr (SPEC.splits_k) {
                 __syncwarp();

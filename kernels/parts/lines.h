@@ -60,11 +60,23 @@ WM_INLINE void copy_items(u32 to, patch p, i32 lines_to_write, i32 thread) {
     }
 }
 
+/* A warp takes a line at a time. Unlike copy_items, it waits for none. */
+WM_INLINE void copy_words(u32 to, patch p, i32 lines_to_write, i32 thread) {
+    enum { WARPS = COPY_THREADS / 32 };
+    const i32 item = thread % 32;
+    const char *from = p.from + (thread / 32 * p.scan_stride + item) * 4;
+#pragma unroll 4
+    for (i32 line = thread / 32; line < lines_to_write; line += WARPS, from += WARPS * p.scan_stride * 4)
+        async_load_if(true, to + (unit_offset(line, 0) ^ item * 4), from, 4, line < p.lines && item < p.items ? 4 : 0);
+}
+
 WM_INLINE void copy_patch(u32 to, patch p, i32 lines_to_write, i32 thread) {
     /* A vector that an operand ends within would reach past its memory. */
     const u32 line_bytes = wm_min(p.items, STRIP_DEPTH) * ITEM_BYTES;
     if (p.item_stride == 1 && ((u64)p.from | (u64)p.scan_stride * ITEM_BYTES | line_bytes) % 16 == 0)
         copy_vectors(to, p, lines_to_write, thread);
+    else if (ITEM_BYTES == 4 && p.item_stride == 1)
+        copy_words(to, p, lines_to_write, thread);
     else
         copy_items(to, p, lines_to_write, thread);
 }

@@ -32,8 +32,11 @@ WM_INLINE void copy_strip_if(bool condition, u32 to, panel *s, bool of_a, i32 de
         WM_UNROLL
         for (i32 square = 0; square < rows; square += wm_max(lines, at_once)) {
             const i32 items = !is_across ? wm_max(0, depth_left) : top < depth_left ? rows_left - square : 0;
+            const i32 read = !goes_by_items(of_a)                 ? wm_min(size, items * ITEM_BYTES)
+                             : (is_across ? top : 0) < depth_left ? size
+                                                                  : 0;
             async_load_if((is_across ? square : top) < rows_left, (to ^ top % 8 * 16) + (square + top) * LINE_BYTES,
-                          from + square * step, size, is_whole ? size : wm_min(size, items * ITEM_BYTES));
+                          from + square * step, size, is_whole ? size : read);
         }
     }
     s->from += condition ? (is_across ? pitch : step) * STRIP_DEPTH : 0;

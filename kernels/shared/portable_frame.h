@@ -14,7 +14,7 @@ typedef struct {
     /* A stage has the lines of a, those of b, and then a scale for each row and for each column. */
     i32 b_at, scales_at, stage_bytes;
     i32 sum_bytes, sums_pitch; /* the values in a row of the tile's sums, which take the place of the stages */
-    i32 stores_from_registers; /* 1 if they need no such place: their pairs fill sectors, and the formula is short */
+    i32 stores_from_registers; /* 1 if they may skip that place: their pairs fill sectors, and the formula is short */
     i32 registers, resident;   /* what a thread needs, and the blocks that then fit one SM */
     i32 shared_bytes;
 } wm_portable_frame;
@@ -37,7 +37,7 @@ WM_CONSTEXPR wm_portable_frame wm_portable_frame_of(wm_portable_spec spec) {
     /* Copying item by item takes more addresses. */
     const i32 most = (spec.product || spec.b_type == TYPE_INT8) && (spec.a_by_threads || spec.b_by_threads) ? 2 : 3;
     s.resident = s.registers > 255 ? 0 : wm_min(most, 2048 / spec.warps / wm_round_up(s.registers, 8));
-    s.shared_bytes =
-        wm_max(spec.stages * s.stage_bytes, s.stores_from_registers ? 0 : spec.tile_m * s.sums_pitch * s.sum_bytes);
+    const bool keeps_sums = s.stores_from_registers && (spec.aligned_results || spec.b_type == TYPE_FP64);
+    s.shared_bytes = wm_max(spec.stages * s.stage_bytes, keeps_sums ? 0 : spec.tile_m * s.sums_pitch * s.sum_bytes);
     return s;
 }

@@ -68,12 +68,25 @@ static bool suits(const wm_problem *problem, const wm_device *device, size_t til
         return false;
     /* Plain types multiply so slowly that small tiles cost little, and they fill the SMs. */
     const bool is_small = TILES[tile].use == FOR_PLAIN;
-    const bool is_too_low = m < 64 && problem->group_rows > 4 * m && !is_small,
+    const bool is_too_low = m < 64 && problem->group_rows > 4 * m && !(is_plain(problem) && m == 32),
                is_too_high = m > 16 && problem->m <= m / 2 && n > 32;
     const bool is_unsuited = n <= 32 ? problem->n > n && !is_small : n > 64 && problem->n <= n / 2;
     const bool is_twin = n == 128 && TILES[tile].warps == 8 && !needs_more_warps(problem) && !wm_pass_of(problem);
     return !is_too_low && !is_twin && !would_spill(problem, device, m * n / TILES[tile].warps) &&
            (problem->layout == LAYOUT_TABLE || (!is_too_high && !is_unsuited));
+}
+
+/* A grouped call splits only a long K in small tiles, which keeps its kernels few. */
+static void visit_splits(const wm_problem *problem, const wm_device *device, wm_config config, wm_visitor *visit,
+                         void *context) {
+    const double tiles = wm_portable_likely_tiles(problem, &config);
+    const bool is_dense = wm_is_dense(problem->layout);
+    if (device->arch != 90 || (!is_dense && (config.tile_m * config.tile_n > 64 * 64 ||
+                                             wm_bytes_of(problem->b, problem->k) < 12 * LINE_BYTES)))
+        return;
+    for (config.split = 2; config.split <= 8; config.split *= 2)
+        if (wm_is_worth_splitting(problem, config.split, tiles * config.split <= device->sms * (is_dense ? 2 : 3)))
+            visit(context, &config);
 }
 
 static void visit_schedules(const wm_problem *problem, const wm_device *device, wm_config config, wm_visitor *visit,
@@ -83,16 +96,15 @@ static void visit_schedules(const wm_problem *problem, const wm_device *device, 
          config.stream++)
         visit(context, &config);
     config.stream = CHOOSE;
-    const i64 tiles = wm_most_tiles(problem, config.tile_m, config.tile_n);
-    for (config.split = 2; device->arch == 90 && config.split <= 8; config.split *= 2)
-        if (wm_is_worth_splitting(problem, config.split, tiles * config.split <= device->sms * 2))
-            visit(context, &config);
+    visit_splits(problem, device, config, visit, context);
 }
 
 static void candidates(const wm_problem *problem, const wm_device *device, wm_visitor *visit, void *context) {
-    /* A card's own kernels are faster wherever they can run. */
-    if (!wm_declines(&wm_tall_family, problem, device) || !wm_declines(&wm_broad_family, problem, device) ||
-        (device->opts_in_to_tmem && !wm_declines(&wm_tmem_family, problem, device)))
+    /* A card's own kernels are faster wherever they can run, but they cannot split a table's K. */
+    const bool has_rival = !wm_declines(&wm_tall_family, problem, device) ||
+                           !wm_declines(&wm_broad_family, problem, device) ||
+                           (device->opts_in_to_tmem && !wm_declines(&wm_tmem_family, problem, device));
+    if (has_rival && problem->layout != LAYOUT_TABLE)
         return;
     for (size_t i = 0; i < WM_COUNT(TILES); i++) {
         if (!suits(problem, device, i))
@@ -101,7 +113,7 @@ static void candidates(const wm_problem *problem, const wm_device *device, wm_vi
         portable_config *c = (portable_config *)&config;
         c->warps = TILES[i].warps;
         c->rows = TILES[i].rows;
-        visit_schedules(problem, device, config, visit, context);
+        (has_rival ? visit_splits : visit_schedules)(problem, device, config, visit, context);
         /* A bundle for the usual card of its architecture holds no other. */
         c->fma = 0;
         if (problem->b.type == TYPE_FP32 && (device->arch == 80 || device->arch == 90) && !wm_has_fast_fp64(device))
@@ -116,9 +128,12 @@ static const char *check_config(const wm_problem *problem, const wm_device *devi
         c->tile_n * (c->tile_m / c->rows) > 64 * c->warps)
         return "a portable tile's sides are powers of two up to 128 by 256, with 16 to 64 of each for each of 4 or 8 "
                "warps";
-    if (c->split > 1 && (device->arch != 90 || !wm_is_dense(problem->layout) || problem->terms.batch_invariant ||
+    const bool may_split = wm_is_dense(problem->layout) || problem->layout == LAYOUT_TABLE ||
+                           (wm_has_segments(problem->layout) && is_plain(problem));
+    if (c->split > 1 && (device->arch != 90 || !may_split || problem->terms.batch_invariant ||
                          wm_usable_sms(problem, device) < c->split))
-        return "a split needs Hopper, an SM for each block, and a dense call that need not be batch-invariant";
+        return "a split needs Hopper, an SM for each block, and a call that need not be batch-invariant: a dense one, "
+               "a list, or segments in FP32 or FP64";
     return NULL;
 }
 
@@ -133,7 +148,7 @@ static i32 resident_blocks(const wm_problem *problem, const wm_device *device, c
     const i32 fitting = blocks_that_fit(device, (const wm_portable_spec *)plan->spec.values);
     if (wm_rows_are_known(problem) || problem->layout == LAYOUT_TABLE)
         return fitting;
-    const double per_sm = fmax(1, wm_portable_likely_tiles(problem, &plan->config) / device->sms);
+    const double per_sm = fmax(1, wm_portable_likely_tiles(problem, &plan->config) * plan->config.split / device->sms);
     return (i32)ceil(per_sm / ceil(per_sm / fitting));
 }
 
@@ -171,7 +186,10 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
     if (wm_is_dense(problem->layout) && tiles > LARGEST_DIMENSION / 4)
         return "there are too many tiles";
     /* Several waves of blocks, where no budget forbids it, so that the GPU balances the load. */
-    const i32 limit = wm_block_limit(problem, device, (c->stream ? 1 : 8) * fitting) / c->split;
+    const bool has_one_wave = c->stream || (c->split > 1 && !wm_is_dense(problem->layout));
+    i32 limit = wm_block_limit(problem, device, (has_one_wave ? 1 : 8) * fitting) / c->split;
+    if (c->stream && is_plain(problem) && tiles && !problem->terms.slices)
+        limit = (i32)fmin(limit, (double)tiles * wm_portable_most_parts(problem, device, spec));
     const i32 resident = resident_blocks(problem, device, plan);
     wm_give_workers(tiles, 1, limit, plan);
     plan->cluster_blocks = c->split;

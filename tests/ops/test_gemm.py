@@ -115,6 +115,40 @@ def test_fp32_with_no_tensor_cores(tile, order):
         problem.run(plan=f"portable:{tile},fma=1")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_thin_operands_that_start_anywhere(dtype):
+    """Rows with an odd pitch start at every place in a vector. What lies between them is NaN."""
+    for k in 32, 39, 40, 1003:
+        case = Case("dense", (21,), 30, k, dtype, tf32=dtype == FP32, a_form="misaligned", b_form="transposed")
+        for exact in (True, False):
+            Problem(case, "cuda", exact).run(plan="shrink:16x16,warps=4,depth=32")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+def test_fp32_segments_whose_k_is_split():
+    case = Case("lengths", (20, 0, 150), 137, 1200, FP32, weight_indices=(1, 0, -1))
+    Problem(case, "cuda", exact=True).run(plan="portable:32x32,split=8")
+
+
+@pytest.mark.gpu
+def test_results_whose_rows_are_not_vectors():
+    case = Case("batch", (70,) * 2, 137, 47, FP32, a_form="plain", b_form="plain", d_form="misaligned")
+    Problem(case, "cuda", exact=True).run(plan="portable:64x64")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "k"),
+    [(FP32, 1, 139, 654), (BF16, 20, 200, 6871), (BF16, 28, 512, 80)],
+    ids=str,
+)
+def test_thin_odd_and_tiny_calls_are_one_launch(dtype, m, n, k):
+    a, b = torch.empty(m, k, dtype=dtype), torch.empty(n, k, dtype=dtype).T
+    plan = warpmill.plans(warpmill.gemm, a, b, tf32=dtype == FP32, arch="sm_90a")[0]
+    assert (plan.name.split(":")[0], plan.workspace_bytes) == ("shrink", 0)
+
+
 def test_int8_is_exact_and_saturates(device):
     a, b = (
         torch.full((3, 140_000), -128, dtype=INT8, device=device),

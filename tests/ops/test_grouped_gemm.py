@@ -106,6 +106,26 @@ def test_aligned_lists_go_by_tensor_maps(kind, order, plan):
         group.check()
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(("kind", "tile"), [("fp16_formula", "64x64"), ("tf32", "32x64"), ("fp64", "32x32")])
+def test_a_cluster_splits_each_problem(kind, tile):
+    """Some have fewer strips than it has blocks."""
+    for exact, split, budget in (True, 8, None), (False, 3, 7):
+        group, plan = Group(kind, "cuda", exact), f"portable:{tile},split={split}"
+        warpmill.grouped_gemm(group.a, group.b, c=group.c, out=group.out, plan=plan, sm_budget=budget, **group.formula)
+        group.check(plan)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_a_few_long_problems_are_split_unless_that_is_forbidden(dtype):
+    def blocks_of_a_tile(count, **settings):
+        a, b = [torch.empty(16, 5001, dtype=dtype)] * count, [torch.empty(5001, 200, dtype=dtype)] * count
+        return warpmill.plans(warpmill.grouped_gemm, a, b, arch="sm_90a", **settings)[0].cluster_blocks
+
+    assert (blocks_of_a_tile(3), blocks_of_a_tile(3, batch_invariant=True), blocks_of_a_tile(200)) == (8, 1, 1)
+
+
 @pytest.mark.parametrize(("place", "form"), [("a", "misaligned"), ("b", "column_major"), ("out", "transposed")])
 def test_one_odd_matrix_leaves_a_list_without_maps(place, form):
     lists = {name: [torch.empty(256, 256, dtype=BF16) for _ in range(3)] for name in ("a", "b", "out")}

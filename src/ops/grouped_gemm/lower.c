@@ -131,6 +131,15 @@ static bool all_fit_tma(const wm_grouped_gemm_args *x) {
     return true;
 }
 
+/* Whether most of the work has that operand off 16 bytes, so that it is loaded an element at a time. */
+static bool is_mostly_odd(const wm_grouped_gemm_args *x, const wm_tensor *list, bool is_column_major) {
+    double vote = 0;
+    for (int64_t i = 0; i < x->count; i++)
+        vote += (fits_tma(&list[i], is_column_major) ? -1.0 : 1.0) * (double)x->d[i].shape[0] *
+                (double)x->d[i].shape[1] * (double)x->b[i].shape[0];
+    return vote > 0;
+}
+
 static wm_status add_upload(wm_grouped_gemm_args *x, wm_call *call, bool *has_maps) {
     int32_t arch;
     WM_TRY(wm_arch_of_call(call, &arch));
@@ -188,6 +197,10 @@ wm_status wm_lower_grouped_gemm(const void *args, wm_call *call) {
                                  .b_order = order_of_b(x.flags),
                                  .d_fits_tma = has_maps,
                                  .aligned_results = has_maps};
+    if (!has_maps && is_mostly_odd(&x, x.a, x.flags & WM_A_IS_COLUMN_MAJOR))
+        step->problem.a_order += ORDER_ODD_ALONG_K;
+    if (!has_maps && is_mostly_odd(&x, x.b, x.flags & WM_B_IS_COLUMN_MAJOR))
+        step->problem.b_order += ORDER_ODD_ALONG_K;
     wm_view *const views[MATRICES] = {&g->a, &g->b, &g->c, &g->d};
     const int32_t types[MATRICES] = {x.a_type, x.b_type, g->beta == 0 ? WM_NONE : x.c_type, x.d_type};
     for (int i = 0; i < MATRICES; i++) {

@@ -1,4 +1,4 @@
-/* The constants are from an H100, the only card that the kernel has been timed on. Times are in nanoseconds. */
+/* The constants are from an H100, or for FP32 and FP64 from an H200. Times are in nanoseconds. */
 #include "plan/cost/portable.h"
 
 #include <string.h>
@@ -22,7 +22,7 @@ static strip_cost cost_of_plain_strip(const wm_device *device, const wm_portable
     const double rate = spec->product == PRODUCT_FMA ? 210 : wm_has_fast_fp64(device) ? 284 : 4;
     const double line_ns = spec->pass ? 1.5 : spec->b_type == TYPE_FP64 ? 0.45 : 0.75;
     const double busy_ns = spec->tile_m * spec->tile_n * s.strip_depth / rate + (spec->tile_m + spec->tile_n) * line_ns;
-    return (strip_cost){busy_ns, fmax(busy_ns + 45, 850.0 / (spec->stages - 1))};
+    return (strip_cost){busy_ns, fmax(busy_ns + (spec->b_type == TYPE_FP64 ? 0 : 120), 500.0 / (spec->stages - 1))};
 }
 
 static strip_cost cost_of_strip(const wm_problem *p, const wm_portable_spec *spec) {
@@ -30,7 +30,8 @@ static strip_cost cost_of_strip(const wm_problem *p, const wm_portable_spec *spe
     const double products = spec->tile_m * spec->tile_n / 32.0 * (wm_is_fp8(p->b.type) ? 2 : 1);
     const double fragment_lines = spec->warps * (s.warp_rows + s.warp_cols), a_lines = s.b_at / (double)LINE_BYTES;
     const double b_lines = (s.scales_at - s.b_at) / (double)LINE_BYTES, vector_ns = spec->pass ? 1.2 : 0.6;
-    const double item_ns = p->layout == LAYOUT_TABLE || wm_groups_k(p->layout) ? 1.2 : 8.5;
+    const bool is_odd = p->a_order >= ORDER_ODD_ALONG_K || p->b_order >= ORDER_ODD_ALONG_K;
+    const double item_ns = (p->layout == LAYOUT_TABLE && !is_odd) || wm_groups_k(p->layout) ? 1.2 : 8.5;
     const double copy_ns = a_lines * (spec->a_by_threads || wm_quantizes(p) ? item_ns : vector_ns) +
                            b_lines * (spec->b_by_threads ? item_ns : vector_ns);
     const double multiply_ns =
@@ -50,12 +51,24 @@ double wm_portable_likely_tiles(const wm_problem *p, const wm_config *c) {
     return across * fmax(1, down);
 }
 
+/* To add one more part of a streamed tile, in FP32 or FP64. */
+static double part_ns(const wm_portable_spec *spec) { return spec->b_type == TYPE_FP64 ? 70 : 35; }
+
+i32 wm_portable_most_parts(const wm_problem *p, const wm_device *device, const wm_portable_spec *spec) {
+    const double strips = wm_ceil_div(wm_max(1, p->k), wm_portable_frame_of(*spec).strip_depth);
+    return (i32)ceil(sqrt(strips * cost_of_plain_strip(device, spec).alone_ns / part_ns(spec)));
+}
+
 /* What it takes to add up the parts of tiles whose K is cut, beyond storing them. */
 static double adding_ns(const wm_plan *plan, bool is_plain) {
+    const wm_portable_spec *spec = (const wm_portable_spec *)plan->spec.values;
     const double bytes = (double)plan->workspace_bytes;
+    if (plan->config.split > 1) /* A table's splits must beat the broad kernel by a margin. */
+        return is_plain ? 450 + 60 * plan->config.split : spec->layout == LAYOUT_TABLE ? 1000 : 0;
     if (!plan->streamers)
-        return is_plain ? 100 * (plan->config.split - 1) : 0;
-    return is_plain ? 1500 + bytes / 1200 + 70.0 * plan->streamers / plan->streamed_tiles : 2500 + bytes / 2500;
+        return 0;
+    return is_plain ? 1300 + bytes / 1300 + part_ns(spec) * plan->streamers / plan->streamed_tiles
+                    : 2500 + bytes / 2500;
 }
 
 void wm_portable_estimate(const wm_problem *p, const wm_device *device, i32 resident, wm_plan *plan) {
@@ -74,9 +87,10 @@ void wm_portable_estimate(const wm_problem *p, const wm_device *device, i32 resi
                              : c->split > 1 ? 0.15
                                             : 0.06;
     const double store_ns = block_tiles * c->tile_m * c->tile_n * result_ns;
-    const double sm_ns = wm_overlap(per_sm * (block_strips * strip.busy_ns + store_ns),
-                                    waves * (block_strips * strip.alone_ns + 2 * store_ns + 1200 * block_tiles),
-                                    is_plain && resident == 1 ? 0 : 0.2);
+    const double sm_ns =
+        wm_overlap(per_sm * (block_strips * strip.busy_ns + store_ns),
+                   waves * (block_strips * strip.alone_ns + 2 * store_ns + (is_plain ? 600 : 1200) * block_tiles),
+                   is_plain && resident == 1 ? 0 : 0.2);
     const double memory_ns = 1.1 * wm_least_bytes(p) / device->memory_gb_per_s;
     /* Streamers that cut tiles at different places no longer read the same operands at the same time. */
     const double scatter = plan->streamers && plan->streamers % plan->streamed_tiles ? 1.06 : 1;
