@@ -36,9 +36,32 @@ WM_INLINE wm_place run_of(const wm_gemm_params *p, wm_tile tile, i32 top, i32 i)
     return {at.group, at.row, at.col + right, at.valid - right, at.scan};
 }
 
+/* For a formula that reads only a bias. A lane's two rows share each load, and its addresses lie a constant from the
+ * first: ptxas would work out each anew, which took longer than a short tile's products. */
+WM_INLINE void add_bias(const wm_gemm_params *p, wm_tile tile, float *v) {
+    const i32 col = tile.col + place_of(0, 0).col;
+    const factors f = factors_of(p);
+    wm_view bias = p->bias;
+    bias.data = (char *)bias.data + wm_offset(&bias, tile.group, 0, col) * wm_type_bytes(BIAS_TYPE);
+    WM_UNROLL
+    for (i32 first = 0; first < SUMS; first += LOADED_AT_ONCE) {
+        if (tile.col + first * 2 >= p->schedule.n) /* as in add_extras */
+            continue;
+        WM_UNROLL
+        for (i32 i = first; i < first + LOADED_AT_ONCE && i < SUMS; i += 4) {
+            addends a;
+            read_run(&bias, BIAS_TYPE, {0, 0, i * 2, p->schedule.n - col - i * 2}, a.bias, 2);
+            apply_formula(f, &a, v + i, 2);
+            apply_formula(f, &a, v + i + 2, 2);
+        }
+    }
+}
+
 /* All loads come before any store, since c may be d and the compiler would otherwise do them one by one. */
 WM_INLINE void add_extras(const wm_gemm_params *p, wm_tile tile, i32 top, float *v) {
-    if constexpr (HAS_EXTRAS) {
+    if constexpr (BIAS_TYPE && !C_TYPE && !COL_SCALE_TYPE && !IS_INTEGER && !PASS && !IS_SKINNY) {
+        add_bias(p, tile, v);
+    } else if constexpr (HAS_EXTRAS) {
         const factors f = factors_of(p);
         WM_UNROLL
         for (i32 first = 0; first < SUMS; first += LOADED_AT_ONCE) {
