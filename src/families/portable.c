@@ -113,7 +113,10 @@ static void candidates(const wm_problem *problem, const wm_device *device, wm_vi
         portable_config *c = (portable_config *)&config;
         c->warps = TILES[i].warps;
         c->rows = TILES[i].rows;
-        (has_rival ? visit_splits : visit_schedules)(problem, device, config, visit, context);
+        /* They also have fewer threads to copy odd operands with. */
+        const bool copies_faster = wm_has_odd_operand(problem) && problem->b.bits == 16 && TILES[i].m == 128 &&
+                                   TILES[i].n == 128 && !problem->terms.batch_invariant;
+        (has_rival && !copies_faster ? visit_splits : visit_schedules)(problem, device, config, visit, context);
         /* A bundle for the usual card of its architecture holds no other. */
         c->fma = 0;
         if (problem->b.type == TYPE_FP32 && (device->arch == 80 || device->arch == 90) && !wm_has_fast_fp64(device))

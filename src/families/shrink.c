@@ -49,7 +49,7 @@ static void visit_tiny_tiles(const wm_problem *problem, const wm_device *device,
 static void candidates(const wm_problem *problem, const wm_device *device, wm_visitor *visit, void *context) {
     const bool is_prenorm = problem->layout == LAYOUT_K_SHARES;
     /* Other kernels load what is odd slowly, or have it copied. */
-    const bool is_odd = problem->a_order >= ORDER_ODD_ALONG_K || problem->b_order >= ORDER_ODD_ALONG_K;
+    const bool is_odd = wm_has_odd_operand(problem);
     const bool is_thin = problem->n <= WIDEST_THIN || problem->group_rows <= (is_odd ? 2 : 1) * FEW_ROWS;
     if (!is_prenorm && (problem->k <= WIDEST_THIN || !is_thin || (problem->a.type == TYPE_TF32 && !is_odd))) {
         visit_tiny_tiles(problem, device, visit, context);

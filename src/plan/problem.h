@@ -83,6 +83,9 @@ static inline i32 wm_scaling_of(const wm_problem *p) {
 /* Whether m is every group's rows, so that no index decides them. */
 static inline bool wm_rows_are_known(const wm_problem *p) { return wm_is_dense(p->layout) || wm_groups_k(p->layout); }
 static inline bool wm_is_empty(const wm_problem *p) { return p->m == 0 || p->n == 0 || p->groups == 0; }
+static inline bool wm_has_odd_operand(const wm_problem *p) {
+    return p->a_order >= ORDER_ODD_ALONG_K || p->b_order >= ORDER_ODD_ALONG_K;
+}
 static inline bool wm_quantizes(const wm_problem *p) { return wm_has_blocks(p->b) && !wm_has_blocks(p->a); }
 
 /* The value for group_rows, from the layout, m, groups and the caller's hint, which is 0 if there is none. */

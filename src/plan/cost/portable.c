@@ -30,8 +30,7 @@ static strip_cost cost_of_strip(const wm_problem *p, const wm_portable_spec *spe
     const double products = spec->tile_m * spec->tile_n / 32.0 * (wm_is_fp8(p->b.type) ? 2 : 1);
     const double fragment_lines = spec->warps * (s.warp_rows + s.warp_cols), a_lines = s.b_at / (double)LINE_BYTES;
     const double b_lines = (s.scales_at - s.b_at) / (double)LINE_BYTES, vector_ns = spec->pass ? 1.2 : 0.6;
-    const bool is_odd = p->a_order >= ORDER_ODD_ALONG_K || p->b_order >= ORDER_ODD_ALONG_K;
-    const double item_ns = (p->layout == LAYOUT_TABLE && !is_odd) || wm_groups_k(p->layout) ? 1.2 : 8.5;
+    const double item_ns = (p->layout == LAYOUT_TABLE && !wm_has_odd_operand(p)) || wm_groups_k(p->layout) ? 1.2 : 8.5;
     const double copy_ns = a_lines * (spec->a_by_threads || wm_quantizes(p) ? item_ns : vector_ns) +
                            b_lines * (spec->b_by_threads ? item_ns : vector_ns);
     const double multiply_ns =
