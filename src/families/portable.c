@@ -68,7 +68,9 @@ static bool suits(const wm_problem *problem, const wm_device *device, size_t til
         return false;
     /* Plain types multiply so slowly that small tiles cost little, and they fill the SMs. */
     const bool is_small = TILES[tile].use == FOR_PLAIN;
-    const bool is_too_low = m < 64 && problem->group_rows > 4 * m && !(is_plain(problem) && m == 32),
+    const double tiles = (double)problem->groups * wm_ceil_div(problem->group_rows, m) * wm_ceil_div(problem->n, n);
+    const bool fills_sms = is_small || (is_plain(problem) && m == 32 && tiles <= 5 * device->sms);
+    const bool is_too_low = m < 64 && problem->group_rows > 4 * m && !fills_sms,
                is_too_high = m > 16 && problem->m <= m / 2 && n > 32;
     const bool is_unsuited = n <= 32 ? problem->n > n && !is_small : n > 64 && problem->n <= n / 2;
     const bool is_twin = n == 128 && TILES[tile].warps == 8 && !needs_more_warps(problem) && !wm_pass_of(problem);

@@ -338,11 +338,10 @@ void wm_sm90_estimate(const wm_problem *problem, const wm_device *device, wm_pla
         const wm_estimate if_sparse = wm_sm90_formula(&sparse, device, &WEIGHTS[which], plan);
         plan->estimated_us = sqrt(plan->estimated_us * if_sparse.microseconds * wm_correction(which, if_sparse.traits));
     }
-    /* That network learnt from calls back to back. Behind an ordinary kernel on an H200, the pipeline starts 0.45 us
+    /* That network learnt from calls back to back. Behind an ordinary kernel on an H200, the pipeline starts 0.5 us
      * later than a thin kernel, and a split of eight strips or fewer seldom pays. */
     if (which == BROAD_NETWORK && wm_is_dense(problem->layout))
-        plan->estimated_us +=
-            plan->config.split > 1 && wm_bytes_of(problem->b, problem->k) <= 8 * LINE_BYTES ? 0.95 : 0.45;
+        plan->estimated_us += plan->config.split > 1 && wm_bytes_of(problem->b, problem->k) <= 8 * LINE_BYTES ? 1 : 0.5;
     if (problem->finds_rows)
         plan->estimated_us += gathering_us(problem, device, plan);
     plan->reason = estimate.is_memory_bound ? "bound by memory" : "bound by the SMs";
