@@ -99,8 +99,10 @@ static double narrow_factor(const wm_problem *p, const wm_plan *plan) {
     const wm_pipeline_config *c = wm_pipeline_config_of(plan);
     if (c->tile_n == 64)
         return (i64)p->groups * p->n / (2 * SCALE_BLOCK) > plan->workers ? 1.15 : 1;
-    if (!wm_pipeline_spec_of(plan)->is_swapped)
-        return p->group_rows <= 32 ? 1 : 1.04;
+    if (c->tile_m >= SLAB_ROWS && p->group_rows <= 32)
+        return plan->estimated_us > 30 ? 1 : 1.06;
+    if (c->tile_m >= SLAB_ROWS)
+        return c->tile_m >= 2 * p->group_rows && c->tile_m > 2 * SLAB_ROWS ? 1.1 : 1.04;
     if (p->group_rows > c->tile_m)
         return 1.15;
     return c->room == 1 && c->tile_m >= 2 * p->group_rows + 4 * (c->tile_m < 32) ? 0.9 : 1;
