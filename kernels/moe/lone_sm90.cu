@@ -214,7 +214,8 @@ extern "C" __global__ void __launch_bounds__(MOST_LONE_WARPS * 32, HAS_FEW_REGIS
     const wm_slots slots = find_slots(&p, owner);
     const i32 lane_expert =
         PAIRS_UP && lane_index() < tokens * slots.top_k ? expert_of_slot(&p, &slots, (u32)lane_index()) : SKIPPED;
-    if (!IS_SECOND && !first_row && threadIdx.x == blockDim.x - 1)
+    /* This holds up a warp's loads, but after the rounds it would spill. */
+    if (!IS_SECOND && SPEC.has_rounds && !first_row && threadIdx.x == blockDim.x - 1)
         leave_for_combine(&p, &slots, owner, expert_of_slot(&p, &slots, owner));
     u32 job = (u32)warp;
     WM_ROLLED
@@ -231,5 +232,7 @@ extern "C" __global__ void __launch_bounds__(MOST_LONE_WARPS * 32, HAS_FEW_REGIS
             const float2 sums = sums_of_slot(&p, i, (i32)row);
             store_pair(&p, (i32)(owner + i * d.gap), first_row + (i32)row, sums.x, sums.y);
         }
+        if (!SPEC.has_rounds && !first_row && threadIdx.x == blockDim.x - 1)
+            leave_for_combine(&p, &slots, owner, expert_of_slot(&p, &slots, owner));
     }
 }
