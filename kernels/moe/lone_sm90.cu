@@ -14,6 +14,7 @@ enum {
     ROW_STRIPS = wm_lone_strips(SPEC.tile_m),
     STRIP_PARTS = SPEC.strip_parts,
     HURRIES = !SPEC.has_rounds && STRIP_PARTS == 1, /* from the id to the weights; it gains nothing in the others */
+    MOST_WARPS = IS_SECOND && SPEC.has_rounds ? MOST_WARPS_IN_ROUNDS : MOST_LONE_WARPS,
     HAS_FEW_REGISTERS = STRIPS <= 2 && STRIP_PARTS == 1 && !SPEC.has_rounds && !ROUTES && !PAIRS_UP,
 };
 
@@ -203,7 +204,7 @@ WM_INLINE wm_slots find_slots(const wm_routed_params *p, u32 owner) {
                : slots_of_block(p->slots, &p->route, ids, token, token + 1, (i32)owner - token * p->slots.top_k + 1);
 }
 
-extern "C" __global__ void __launch_bounds__(MOST_LONE_WARPS * 32, HAS_FEW_REGISTERS ? 2 : 1)
+extern "C" __global__ void __launch_bounds__(MOST_WARPS * 32, HAS_FEW_REGISTERS ? 2 : 1)
     warpmill_kernel(const __grid_constant__ wm_routed_params p) {
     const i32 warp = uniform((i32)threadIdx.x / 32), tokens = PAIRS_UP ? p.slots.tokens : 1;
     [[maybe_unused]] const u32 jobs = p.parts.value * (IS_SECOND ? tokens * p.top_k.value : 1);

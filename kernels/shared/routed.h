@@ -27,6 +27,7 @@ enum {
     MOST_FUSED_KEYS = 16,                    /* of a lane */
     MOST_BLOCK_SLOTS = 160,                  /* of a layer, if a small block is to route or sort them all */
     MOST_LONE_WARPS = 16,
+    MOST_WARPS_IN_ROUNDS = 12, /* of the second GEMM, which would spill with the registers that more leave */
     MOST_LONE_JOBS = 128,
 };
 

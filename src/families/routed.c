@@ -116,10 +116,13 @@ static const char *complete_lone(const wm_problem *problem, const wm_device *dev
         return "a tile of two rows is for up to 32 slots";
     wm_give_workers((i64)col_tiles(problem, c) * owners, 1, INT32_MAX, plan);
     /* The second GEMM starts once all blocks of the first have, and loads only its first round early. */
-    const i32 rounds = wm_ceil_div((i32)jobs, MOST_LONE_WARPS), fitting = plan->workers <= 2 * device->sms ? 8 : 4;
+    const i32 rounds = jobs <= MOST_LONE_WARPS ? 1 : wm_ceil_div((i32)jobs, MOST_WARPS_IN_ROUNDS),
+              fitting = plan->workers <= 2 * device->sms ? 8 : 4;
     wm_choose(&c->warps, r->is_second ? wm_ceil_div((i32)jobs, rounds) : wm_min((i32)jobs, fitting));
     if (c->warps > jobs || (r->is_second && c->warps < r->tokens / owners))
         return "it has more warps than jobs, or fewer than tokens";
+    if (r->is_second && c->warps < jobs && c->warps > MOST_WARPS_IN_ROUNDS)
+        return "with more jobs than warps, the second GEMM has up to 12 warps";
     wm_routed_spec spec = spec_of(problem, c);
     spec.has_rounds = jobs > c->warps;
     plan->workers += spec.logits_type != 0;

@@ -216,6 +216,13 @@ def test_the_gemms_that_chain_or_combine(b_type, tmp_path):
     assert not any(reports)
 
 
+def test_one_token_whose_second_gemm_takes_rounds(tmp_path):
+    shape = "moe --m 1 --n 1408 --k 2048 --groups 64 --top-k 6 --arch sm_90a"
+    assert ";routed:1x16,strips=4,warps=9" in cli(f"plan {shape}")
+    cli(f"compile {shape}", WARPMILL_CACHE_DIR=tmp_path)
+    assert [faults(path.read_bytes().decode("latin-1")) for path in tmp_path.glob("*.wmkernel")] == [[], []]
+
+
 @pytest.mark.parametrize("flags", ["--m 2 --bias", "--m 4 --b-format nvfp4"])
 def test_the_gemms_of_a_few_tokens_that_share_experts(flags, tmp_path):
     shape = f"moe --n 256 --k 4096 --groups 16 --top-k 4 --logits bf16 {flags} --arch sm_90a"
