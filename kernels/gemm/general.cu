@@ -104,8 +104,8 @@ extern "C" __global__ void __launch_bounds__(PLAIN_THREADS, 2)
             in.p = wm_params_of_tile(&p, tiling.layout, tile);
         if (threadIdx.x == 32 && p.conv.shape.pass)
             in.window = wm_window_of(&p.conv, p.conv.shape.pass, tile.group);
-        wm_fit_to_phase(&p.conv, p.conv.shape.pass, &tile);
         __syncthreads();
+        wm_fit_to_phase(&in.p.conv, in.p.conv.shape.pass, &tile);
         compute_tile(tile, &in);
     }
     wm_fill_gaps_by_all_warps(&p, tiling, &walk);

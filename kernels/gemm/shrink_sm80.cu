@@ -217,7 +217,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, FRAME.resident)
         if (threadIdx.x == 0)
             *kept = tile;
 
-        const i32 least = least_depth_to_shift(&p, tile);
+        [[maybe_unused]] const i32 least = least_depth_to_shift(&p, tile);
         WM_ROLLED
         for (; (SHIFTS_A || SHIFTS_B) && in.depth + lane_index() % 4 * RUN_ITEMS >= least; move_to_next_strip(&in))
             multiply_strip(&in, true, &sums);

@@ -35,8 +35,8 @@ WM_INLINE void store_piece(const block *b, consumer *c, u32 turn, i32 piece, flo
     const i32 top = b->warp * 16 + piece * PIECE_DOWN;
     wm_tile tile = queue_peek(b, turn);
     wait_for_channels(b, turn);
-    if constexpr (GATES_BOTH) { /* Both pieces wait for the next tile, whose first strip only then overwrites `early`.
-                                 */
+    if constexpr (GATES_BOTH) {
+        /* Both pieces wait for the next tile, whose first strip only then overwrites `early`. */
         if (piece && top < uniform(tile.rows)) {
             scale_channels(b, turn, 0, c->early);
             scale_channels(b, turn, PIECE_ACROSS, sums);
