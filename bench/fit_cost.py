@@ -59,7 +59,8 @@ def targets(sweeps, traits, owner, used):
         places = torch.tensor(traits / np.maximum(traits[lenders].std(0), 0.1))
         for part in np.array_split(borrowers, 32):
             nearest = torch.cdist(places[part], places[lenders]).topk(min(16, lenders.sum()), largest=False).indices
-            times[part] = np.log(np.exp(times[part]) + extra_us[lenders][nearest.numpy()].mean(1))
+            alone, lost = np.exp(times[part]), extra_us[lenders][nearest.numpy()].mean(1)
+            times[part] = np.log(np.maximum(alone + lost, alone / 10))  # On a busy card, a loss can be far below zero.
     return times
 
 

@@ -122,13 +122,15 @@ class Sweeps:
         times, starts = [], []
         for shape in _read_shapes(operations):
             call = _timed_call(shape)
-            names = [name for name in shape["us"] if self.model.add_plan(call, name.encode())]
+            both = {name: (us, shape.get("chained_us", shape["us"])[name]) for name, us in shape["us"].items()}
+            # On a busy card, taking the small kernel's time off can leave nothing.
+            names = [name for name in both if min(both[name]) > 0 and self.model.add_plan(call, name.encode())]
             if not names:
                 continue
             self.shapes.append(shape)
             starts.append(len(times))
             self.names += names
-            times += [(shape["us"][name], shape.get("chained_us", shape["us"])[name]) for name in names]
+            times += [both[name] for name in names]
         self.starts, self.shape_of = np.array(starts), np.repeat(np.arange(len(starts)), np.diff([*starts, len(times)]))
         self.is_short = np.array([self.model.is_short(_timed_call(shape)) for shape in self.shapes])
         self.is_in_a_model = np.array(["chained_us" in shape for shape in self.shapes])

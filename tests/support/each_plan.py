@@ -33,6 +33,7 @@ if __name__ == "__main__":
     parser.add_argument("operations", nargs="*", default=[*OPERATIONS, *LARGER_CALLS])
     parser.add_argument("--for-initcheck", action="store_true", help="layers do not store by TMA, which it cannot see")
     options = parser.parse_args()
+    torch.autograd.set_multithreading_enabled(False)  # Its thread could still be freeing memory when Python exits.
     for name in options.operations:
         if name in OPERATIONS:
             launch_each_plan(name, options.for_initcheck)
