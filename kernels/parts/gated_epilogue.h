@@ -74,14 +74,8 @@ WM_INLINE void narrow_round(const float *gates, const float *ups, i32 round, u32
 
 /* Turns `ups` into h. Gates and ups are rounded to BF16 first, as they are when moe/gate.cu finds them in memory. */
 WM_INLINE void gate_sums(const wm_sm90_params *p, wm_tile tile, i32 top, const float *gates, float *ups) {
-    enum { HAS_ROUNDS = SPEC.gate != ACT_GELU || SPEC.gate_form == GATE_AND_KEEP }; /* Eight of GELU at once spill. */
     WM_UNROLL
-    for (i32 i = 0; !HAS_ROUNDS && i < GATED_SUMS; i++) {
-        const u32 both = wm_to_16_bits(gates[i], ups[i], TYPE_BF16);
-        ups[i] = wm_apply_gate(SPEC.gate, p->gemm.gate, wm_float(both << 16), wm_float(both & 0xFFFF0000));
-    }
-    WM_UNROLL
-    for (i32 round = 0; HAS_ROUNDS && round < GATED_SUMS / 8; round++) {
+    for (i32 round = 0; round < GATED_SUMS / 8; round++) {
         u32 pairs[GATED_ROUND_WORDS];
         float h[8];
         narrow_round(gates, ups, round, pairs);

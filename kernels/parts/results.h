@@ -5,6 +5,7 @@
 #pragma once
 #include "parts/vectors.h"
 #include "shared/params.h"
+#include "shared/sigmoids.h"
 
 WM_CONSTEXPR i32 moved_as(i32 type) { return type == TYPE_INT32 ? TYPE_FP32 : type; }
 
@@ -47,12 +48,12 @@ WM_INLINE void read_run(const wm_view *view, i32 type, wm_place at, float *v, i3
     u32 words[LONGEST_RUN] = {};
     if (RUNS_ARE_ALIGNED && count > 1 && at.valid > 0)
         load_words(vector_at(view, type, at), words, count * wm_type_bytes(type) / 4);
+    /* With an offset for each value, the compiler keeps them all in registers. */
+    const char *from = (const char *)view->data + wm_offset_of(view, at) * wm_type_bytes(type);
     WM_UNROLL
-    for (i32 i = 0; i < count; i++) {
+    for (i32 i = 0; i < count; i++, from += view->col_stride * wm_type_bytes(type)) {
         if (!RUNS_ARE_ALIGNED || count == 1)
-            v[i] = i < at.valid
-                       ? wm_load(view->data, wm_offset_of(view, {at.group, at.row, at.col + i, 0, at.scan}), type)
-                       : 0;
+            v[i] = i < at.valid ? wm_load(from, 0, type) : 0;
         else
             v[i] = type == TYPE_FP32 ? wm_float(words[i]) : wm_from_16_bits(words[i / 2] >> i % 2 * 16, type);
     }
@@ -67,7 +68,7 @@ WM_INLINE float activate(float x, float slope) {
     if (ACTIVATION == (i32)ACT_RELU || ACTIVATION == (i32)ACT_LEAKY_RELU)
         return x < 0 ? (ACTIVATION == (i32)ACT_RELU ? 0 : x * slope) : x;
     if (ACTIVATION == (i32)ACT_GELU)
-        return 0.5F * x * (1 + erff(x * 0.70710678F));
+        return x * wm_normal_share(x);
     if (ACTIVATION == (i32)ACT_SILU || ACTIVATION == (i32)ACT_SIGMOID)
         return __fdividef(ACTIVATION == (i32)ACT_SILU ? x : 1, 1 + __expf(-x));
     if (ACTIVATION == (i32)ACT_TANH)

@@ -71,6 +71,7 @@ WM_CONSTEXPR i32 wm_direct_table_bytes(wm_direct_spec s) {
 
 /* Those of an SM that the registers allow. */
 WM_CONSTEXPR i32 wm_direct_warps(wm_direct_spec s) {
-    const bool needs_more = wm_direct_sorts(s) && s.b_scale_type == TYPE_FP32;
+    const bool needs_more =
+        wm_direct_sorts(s) && (s.b_scale_type == TYPE_FP32 || (s.b_scale_type == TYPE_E4M3 && s.row_bias_type));
     return s.tile_m * s.tile_n <= 256 && !needs_more ? 24 : 16;
 }

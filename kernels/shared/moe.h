@@ -4,6 +4,7 @@
  * each other with no padding. */
 #pragma once
 #include "shared/params.h"
+#include "shared/sigmoids.h"
 #include "shared/spec.h"
 
 enum {
@@ -114,18 +115,9 @@ WM_INLINE float wm_floored(float x, float least) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(least));
     return x;
 }
-
-/* Of x * slope. */
-WM_INLINE float wm_sigmoid(float x, float slope) {
-    float power, sigmoid;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * (slope * -1.44269504F)));
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + power));
-    return sigmoid;
-}
 #else
 WM_INLINE float wm_capped(float x, float cap) { return x > cap ? cap : x; }
 WM_INLINE float wm_floored(float x, float least) { return x < least ? least : x; }
-WM_INLINE float wm_sigmoid(float x, float slope) { return 1 / (1 + expf(-slope * x)); }
 #endif
 
 /* The activation of g is g times this. For the square of ReLU, g is not negative. */
@@ -133,7 +125,7 @@ WM_INLINE float wm_share_of_gate(i32 activation, wm_gate gate, float g) {
     /* (1 + tanh(z)) / 2 is sigmoid(2 * z). */
     return activation == ACT_SILU        ? wm_sigmoid(g, gate.alpha)
            : activation == ACT_GELU_TANH ? wm_sigmoid(g, fmaf(g * g, 0.0713548163F, 1.59576912F))
-           : activation == ACT_GELU      ? fmaf(erff(g * 0.70710678F), 0.5F, 0.5F)
+           : activation == ACT_GELU      ? wm_normal_share(g)
                                          : g;
 }
 

@@ -80,7 +80,8 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
     spec->warps = c->warps;
     spec->rows = c->rows;
     spec->eights = wm_stem_eights(conv);
-    if (is_wgrad && spec->eights == MOST_EIGHTS && c->warps > 12)
+    const bool reads_one_by_one = !problem->aligned_results && (problem->c_type || problem->bias_type);
+    if (c->warps > 12 && (is_wgrad ? spec->eights == MOST_EIGHTS : conv->pass == PASS_FPROP && reads_one_by_one))
         return "it needs too many registers";
     const wm_stem_frame s = wm_stem_frame_of(conv, *spec);
     if (s.shared_bytes > device->shared_bytes)

@@ -23,18 +23,12 @@ import mqa_oracle
 import prenorm_oracle
 import pytest
 import torch
+from compiler_logs import faults, faults_in_cache
 from oracle import BF16, FP16, Case, Problem
 from programs import BUILD, EMULATION, ROOT, cli, run
 
 import warpmill
 from warpmill import _core
-
-
-def faults(log):
-    assert "Used" in log, log
-    return re.findall(
-        r"[1-9]\d* bytes (?:spill stores|stack frame)|C75\d\d.*|Potential Performance Loss.*|warning.*", log
-    )
 
 
 def gemm_problem(case):
@@ -205,13 +199,13 @@ def test_the_gemms_of_a_moe_layer():
 
 @pytest.mark.parametrize("b_type", ["e4m3", "bf16"])
 def test_the_gemms_that_chain_or_combine(b_type, tmp_path):
-    """They have the fewest registers to spare. The reports lie in the cache, beside the cubins."""
+    """They have the fewest registers to spare."""
     tiles = {1: "routed:1x16", 128: "chained:64x256", 384: "combining:176x256", 1024: "combining:176x128"}
     for tokens, tile in tiles.items():
         shape = f"moe --m {tokens} --n 256 --k 4096 --groups 128 --top-k 8 --b-type {b_type} --arch sm_90a"
         assert tile in re.findall(r"^plan +(.*)", cli(f"plan {shape}"), re.MULTILINE)[-1]
         cli(f"compile {shape}", WARPMILL_CACHE_DIR=tmp_path)
-    reports = [faults(path.read_bytes().decode("latin-1")) for path in tmp_path.glob("*.wmkernel")]
+    reports = faults_in_cache(tmp_path)
     assert len(reports) >= 5
     assert not any(reports)
 
@@ -220,7 +214,7 @@ def test_one_token_whose_second_gemm_takes_rounds(tmp_path):
     shape = "moe --m 1 --n 1408 --k 2048 --groups 64 --top-k 6 --arch sm_90a"
     assert ";routed:1x16,strips=4,warps=9" in cli(f"plan {shape}")
     cli(f"compile {shape}", WARPMILL_CACHE_DIR=tmp_path)
-    assert [faults(path.read_bytes().decode("latin-1")) for path in tmp_path.glob("*.wmkernel")] == [[], []]
+    assert faults_in_cache(tmp_path) == [[], []]
 
 
 @pytest.mark.parametrize("flags", ["--m 2 --bias", "--m 4 --b-format nvfp4"])
@@ -228,7 +222,7 @@ def test_the_gemms_of_a_few_tokens_that_share_experts(flags, tmp_path):
     shape = f"moe --n 256 --k 4096 --groups 16 --top-k 4 --logits bf16 {flags} --arch sm_90a"
     assert len(re.findall(r"^plan +;?(?:routed:2x|direct:8x)", cli(f"plan {shape}"), re.MULTILINE)) == 2
     cli(f"compile {shape}", WARPMILL_CACHE_DIR=tmp_path)
-    assert [faults(path.read_bytes().decode("latin-1")) for path in tmp_path.glob("*.wmkernel")] == [[], []]
+    assert faults_in_cache(tmp_path) == [[], []]
 
 
 def test_routed_gemms_with_the_most_scales_and_the_most_keys():
@@ -273,7 +267,7 @@ def test_a_gemm_that_scales_its_columns_and_gates(activation):
 def test_int8_with_scales_in_the_widest_tiles(tmp_path):
     shape = "moe --m 512 --n 256 --k 512 --groups 2 --b-format int8/channel/fp32 --arch sm_90a"
     cli(f"compile {shape} --plan broad:128x256;broad:128x256", WARPMILL_CACHE_DIR=tmp_path)
-    reports = [faults(path.read_bytes().decode("latin-1")) for path in tmp_path.glob("*.wmkernel")]
+    reports = faults_in_cache(tmp_path)
     assert len(reports) >= 4
     assert not any(reports)
 
@@ -352,16 +346,16 @@ def test_the_kernels_that_do_no_gemm(arch):
 
 
 def test_the_kernels_of_training(tmp_path, monkeypatch):
-    """Only the cache has every kernel's log. The biases bring in the kernels that only they need."""
+    """The biases bring in the kernels that only they need."""
     monkeypatch.setenv("WARPMILL_CACHE_DIR", str(tmp_path))
     shapes = (16384, 2048), (8, 2048, 2048), (8, 2048, 1024)
     layer = [torch.empty(shape, dtype=BF16, requires_grad=True) for shape in shapes]
     ids, weights = torch.empty(16384, 2, dtype=torch.int32), torch.empty(16384, 2, requires_grad=True)
     for options in {"bias2": layer[2][..., 0]}, {"precision": "fp8"}:
         warpmill.precompile(warpmill.moe, *layer, ids, weights, **options, plan=";;;;;", arch="sm_90a")
-    files = [path.read_bytes() for path in tmp_path.glob("*.wmkernel")]
-    assert len(files) > 20
-    assert not [fault for file in files for fault in faults(file[file.index(b"ptxas") :].decode(errors="ignore"))]
+    reports = faults_in_cache(tmp_path)
+    assert len(reports) > 20
+    assert not any(reports)
 
 
 def test_the_check_notices_a_slow_kernel():
