@@ -15,9 +15,9 @@ static const char *declines(const wm_problem *problem, const wm_device *device) 
 
 static i32 strips_of(const wm_problem *p) { return p->k / (LINE_BYTES * 8 / p->b.bits); }
 
-/* Of a lone job, whose registers also hold the scales. */
+/* Of a lone job, whose registers also hold the scales, and any bias. */
 static i32 most_strips(const wm_problem *p, i32 tile_m) {
-    return wm_min(wm_lone_strips(tile_m), wm_scale_depth(p->b) < 64 ? 2 : 4);
+    return wm_min(wm_lone_strips(tile_m), wm_scale_depth(p->b) < (p->bias_type ? 128 : 64) ? 2 : 4);
 }
 
 static void candidates(const wm_problem *problem, const wm_device *device, wm_visitor *visit, void *context) {

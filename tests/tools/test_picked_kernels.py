@@ -20,7 +20,7 @@ from torch import empty
 
 import warpmill
 
-CALLS, AT_ONCE = 6000 if os.environ.get("WARPMILL_TEST_ALL_KERNELS") else 10, 500
+CALLS, AT_ONCE = 12000 if os.environ.get("WARPMILL_TEST_ALL_KERNELS") else 10, 500
 ACTIVATIONS = ["relu", "leaky_relu", "gelu", "gelu", "silu", "sigmoid", "tanh", "hardswish"]
 # The scales' type and the values that share one.
 FOUR_BIT = {"mxfp4": (torch.uint8, 32), "nvfp4": (E4M3, 16), "int4": (BF16, 32)}
