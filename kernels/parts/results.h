@@ -45,17 +45,21 @@ WM_INLINE float scale_integer(float sum, float row_scale) { return __fmul_rn((fl
 
 /* Values that are not valid read as zero. */
 WM_INLINE void read_run(const wm_view *view, i32 type, wm_place at, float *v, i32 count) {
-    u32 words[LONGEST_RUN] = {};
-    if (RUNS_ARE_ALIGNED && count > 1 && at.valid > 0)
-        load_words(vector_at(view, type, at), words, count * wm_type_bytes(type) / 4);
-    /* With an offset for each value, the compiler keeps them all in registers. */
-    const char *from = (const char *)view->data + wm_offset_of(view, at) * wm_type_bytes(type);
-    WM_UNROLL
-    for (i32 i = 0; i < count; i++, from += view->col_stride * wm_type_bytes(type)) {
-        if (!RUNS_ARE_ALIGNED || count == 1)
-            v[i] = i < at.valid ? wm_load(from, 0, type) : 0;
-        else
+    if (count == 1) {
+        v[0] = at.valid > 0 ? wm_load(view->data, wm_offset_of(view, at), type) : 0;
+    } else if (RUNS_ARE_ALIGNED) {
+        u32 words[LONGEST_RUN] = {};
+        if (at.valid > 0)
+            load_words(vector_at(view, type, at), words, count * wm_type_bytes(type) / 4);
+        WM_UNROLL
+        for (i32 i = 0; i < count; i++)
             v[i] = type == TYPE_FP32 ? wm_float(words[i]) : wm_from_16_bits(words[i / 2] >> i % 2 * 16, type);
+    } else {
+        /* Given an offset for each value, the compiler would keep them all in registers. */
+        const char *from = (const char *)view->data + wm_offset_of(view, at) * wm_type_bytes(type);
+        WM_UNROLL
+        for (i32 i = 0; i < count; i++, from += view->col_stride * wm_type_bytes(type))
+            v[i] = i < at.valid ? wm_load(from, 0, type) : 0;
     }
 }
 
