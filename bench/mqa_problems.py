@@ -21,9 +21,11 @@ class MqaShape:
     keys: int
     heads: int = 64
     depth: int = 128
+    columns: int = 0  # of paged logits, if more than the longest sequence needs
 
     def __str__(self):
         sizes = f"{self.queries} x {self.keys}, {self.heads} heads of {self.depth}"
+        sizes += f", {self.columns} columns" * bool(self.columns)
         return f"Paged, {self.sequences} of {sizes}" if self.sequences else sizes
 
 
@@ -32,6 +34,7 @@ SHAPES = [
     MqaShape(0, 2048, 8192, 32), MqaShape(0, 2048, 8192, 64, 64), MqaShape(0, 2048, 8192, 32, 32),
     MqaShape(1, 1, 65536), MqaShape(32, 1, 2048), MqaShape(64, 2, 8192), MqaShape(256, 1, 8192),
     MqaShape(256, 2, 8192, 32), MqaShape(4096, 1, 2048),
+    MqaShape(1, 1, 65536, columns=163840), MqaShape(64, 2, 8192, columns=163840),
 ]  # fmt: skip
 
 
@@ -56,7 +59,7 @@ def _paged(shape, q, weights):
     schedule = functools.cache(lambda library: library.get_paged_mqa_logits_metadata(ends, PAGE, library.get_num_sms()))
 
     def call(library, copy):
-        arguments = (q, None), cache, weights, ends, tables[copy], schedule(library), longest * PAGE
+        arguments = (q, None), cache, weights, ends, tables[copy], schedule(library), shape.columns or longest * PAGE
         return library.fp8_fp4_paged_mqa_logits(*arguments)
 
     return call, ends, copies

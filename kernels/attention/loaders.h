@@ -66,30 +66,6 @@ WM_INLINE void prefetch_pages(const wm_mqa_params *p) {
                         wm_offset(&p->pages, 0, sequence, number) * (p->pages.type == TYPE_INT64 ? 8 : 4));
 }
 
-/* A small call's keys all fit in L2, so one warp of each block asks for a few boxes of them before any share is known.
- * The previous kernel may still be writing what it reads here, which can only make it ask for the wrong ones. */
-enum { EARLY_BOXES = 8 };
-WM_INLINE bool keys_are_few(const wm_mqa_params *p) {
-    return USES_TMA && (i64)p->sequences * p->key_count <= (i64)gridDim.x * EARLY_BOXES * wm_min(64, p->box_keys);
-}
-
-WM_INLINE i32 peek_index(const wm_view *view, i64 offset) {
-    return *((const volatile i32 *)view->data + (offset << (view->type == TYPE_INT64)));
-}
-
-WM_INLINE void prefetch_keys(const wm_mqa_argument *x) {
-    const wm_mqa_params *p = &x->mqa;
-    const u32 turn = (u32)lane_index() * gridDim.x + blockIdx.x;
-    const i32 sequence = (i32)(turn % (u32)p->sequences), key = (i32)(turn / (u32)p->sequences) * p->box_keys;
-    if (key >= p->key_count)
-        return;
-    const i32 number = (i32)wm_divide((u32)key, p->page_keys);
-    const i32 page = peek_index(&p->pages, wm_offset(&p->pages, 0, sequence, number));
-    const i32 end = peek_index(&p->ends, wm_offset(&p->ends, 0, 0, (sequence + 1) * p->queries - 1));
-    if (key < end)
-        tma_prefetch(&x->key_map, page, key - number * (i32)p->page_keys.value, 0);
-}
-
 /* A small call is a chain of first loads from each tensor. This takes 0.1 us off it on an H100. */
 WM_INLINE void touch_tensors(const wm_mqa_params *p) {
     if (!p->key_count || !p->page_count || !p->cols || !p->heads || !p->depth)

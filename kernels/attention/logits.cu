@@ -118,9 +118,9 @@ WM_INLINE void consume(const wm_mqa_params *p, ring r, share s, i32 consumer) {
             r = ring_skip(p, r, t.end_strip - t.first_strip);
             continue;
         }
-        const own_queries own = read_queries(p, first, count);
         named_barrier_sync(1 + consumer, 128); /* The last team's queries have been read. */
         load_queries(p, queries, first, count);
+        const own_queries own = read_queries(p, first, count);
         word_loads_finish();
         fence_for_products();
         named_barrier_sync(1 + consumer, 128);
@@ -154,17 +154,21 @@ WM_INLINE void fill_columns(char *row, i32 first, i32 end, float value) {
         to[i] = make_uint4(word, word, word, word);
 }
 
-/* One warp reports bad ranges, and writes what lies outside each query's. */
+/* One warp reports bad ranges, and writes what lies outside each query's. An engine's rows are as long as its longest
+ * context, so where they are few, several blocks take a piece of each. */
 WM_INLINE void tidy_rows(const wm_mqa_params *p) {
-    for (i32 query = (i32)blockIdx.x; query < p->sequences * p->queries; query += (i32)gridDim.x) {
+    const i32 rows = p->sequences * p->queries, pieces = wm_max(1, (i32)gridDim.x / wm_max(1, rows));
+    const i32 width = wm_round_up(wm_ceil_div(p->cols, pieces), MQA_STRIP_KEYS);
+    const i32 left = (i32)min((u32)p->cols, blockIdx.x % pieces * width), right = left + wm_min(width, p->cols - left);
+    for (i32 query = (i32)blockIdx.x / pieces; query < rows; query += (i32)gridDim.x) {
         const wm_key_range range = wm_range_of_query(p, IS_PAGED, query);
         char *row = (char *)p->logits.data + wm_offset(&p->logits, 0, query, 0) * wm_type_bytes(LOGIT_TYPE);
         if (range.is_cut)
             wm_report(p->status, BAD_COUNT);
         if (p->fills || range.is_cut) {
             const float value = wm_float(range.is_cut ? 0x7FC00000 : 0xFF800000); /* NaN, or minus infinity */
-            fill_columns(row, 0, wm_min(p->cols, range.start - range.shift), value);
-            fill_columns(row, wm_min(p->cols, range.end - range.shift), p->cols, value);
+            fill_columns(row, left, wm_max(left, wm_min(right, range.start - range.shift)), value);
+            fill_columns(row, wm_max(left, wm_min(right, range.end - range.shift)), right, value);
         }
     }
 }
@@ -184,15 +188,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, FRAME.resident)
             tma_prefetch_map(&x.key_map);
     }
     if (IS_PAGED) {
-        const bool is_early = keys_are_few(&p);
-        if (warp == CONSUMER_WARPS + 1 && !is_early)
+        if (warp == CONSUMER_WARPS + 1)
             prefetch_pages(&p);
         if (threadIdx.x == 32)
             touch_tensors(&p);
         __syncthreads(); /* The barriers are ready. Without pages, find_share sees to that. */
-        if (warp == CONSUMER_WARPS + 1 && is_early)
-            prefetch_keys(&x);
-        __syncwarp();
     }
     wait_for_previous_kernel();
     let_next_kernel_start();

@@ -21,13 +21,12 @@ typedef struct {
     i32 first_strip, end_strip, start_key, end_key;
 } team;
 
-WM_INLINE i32 teams_in_sequence(const wm_mqa_params *p) { return wm_ceil_div(p->queries, TEAM_QUERIES); }
-WM_INLINE i32 team_count(const wm_mqa_params *p) { return p->sequences * teams_in_sequence(p); }
+WM_INLINE i32 team_count(const wm_mqa_params *p) { return p->sequences * (i32)p->teams.value; }
 
 /* If the whole warp asks for one team, its lanes take a query each. */
 WM_INLINE team team_at(const wm_mqa_params *p, i32 number, bool is_by_warp) {
-    const i32 teams = teams_in_sequence(p), sequence = !IS_PAGED ? 0 : teams == 1 ? number : number / teams;
-    const i32 first = (number - sequence * teams) * TEAM_QUERIES;
+    const i32 sequence = IS_PAGED ? (i32)wm_divide((u32)number, p->teams) : 0;
+    const i32 first = (number - sequence * (i32)p->teams.value) * TEAM_QUERIES;
     team t = {sequence, sequence * p->queries + first, wm_min(TEAM_QUERIES, p->queries - first), 0, 0, p->key_count, 0};
     WM_UNROLL
     for (i32 i = 0; i < (is_by_warp ? 1 : TEAM_QUERIES); i++) {
@@ -62,7 +61,8 @@ WM_INLINE i64 start_of_run(i64 total, u32 block) {
 /* Of this lane's team, among the 32 from `first`. */
 WM_INLINE u32 cost_in_lane(const wm_mqa_params *p, i64 first) {
     const i64 number = first + lane_index();
-    return number < team_count(p) ? (u32)cost_of(team_at(p, (i32)number, false)) : 0;
+    const u32 cost = (u32)cost_of(team_at(p, (i32)min(number, (i64)team_count(p) - 1), false));
+    return number < team_count(p) ? cost : 0;
 }
 
 /* This block's share, which starts `start` into the 32 teams from `first`. */
@@ -90,12 +90,19 @@ WM_INLINE share find_share(const wm_mqa_params *p, char *memory) {
     const i32 lane = lane_index(), warp = (i32)threadIdx.x / 32;
     const i32 steps = wm_ceil_div(team_count(p), THREADS), shift = 32 - __clz((steps - 1) / 32);
     u32 cost = 0;
-    constexpr i32 STEPS_AT_ONCE = TEAM_QUERIES <= 2 ? 4 : 1;
-#pragma unroll STEPS_AT_ONCE
-    for (i32 step = 0; step < steps; step++) {
-        cost = cost_in_lane(p, ((i64)warp * steps + step) * 32);
-        const u32 sum = __reduce_add_sync(~0U, cost);
-        own += step >> shift == lane ? sum : 0;
+    enum { AT_ONCE = TEAM_QUERIES <= 2 ? 4 : 1 };
+    WM_ROLLED
+    for (i32 first = 0; first < steps; first += AT_ONCE) {
+        u32 costs[AT_ONCE];
+        WM_UNROLL
+        for (i32 i = 0; i < AT_ONCE; i++)
+            costs[i] = cost_in_lane(p, ((i64)warp * steps + first + i) * 32);
+        WM_UNROLL
+        for (i32 i = 0, step = first; i < AT_ONCE; i++, step++) {
+            const u32 sum = __reduce_add_sync(~0U, costs[i]);
+            own += step >> shift == lane && step < steps ? sum : 0;
+        }
+        cost = costs[0];
     }
     i64 through = own;
     WM_UNROLL

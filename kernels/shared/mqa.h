@@ -24,9 +24,9 @@ typedef struct {
     i32 key_count; /* the most that a sequence can have */
     i32 page_count, is_compressed, fills;
     i32 stages, box_keys, evicts; /* The last two are for TMA. */
-    wm_divisor page_keys;
+    wm_divisor page_keys, teams;  /* the latter of a sequence */
 } wm_mqa_params;
-WM_STATIC_ASSERT(sizeof(wm_mqa_params) == 448, "host and device layouts differ");
+WM_STATIC_ASSERT(sizeof(wm_mqa_params) == 456, "host and device layouts differ");
 
 typedef struct {
     wm_tensor_map key_map; /* if the spec uses TMA */
@@ -39,10 +39,12 @@ typedef struct {
     bool is_cut;    /* the pages or the columns do not reach as far as was asked; the range is then empty */
 } wm_key_range;
 
+/* It reads words and has no branch, so that several ranges can be on their way at once. */
 WM_INLINE i32 wm_clamp_index(const wm_view *view, i32 i, i32 least, i32 greatest) {
-    const i64 at = i * view->col_stride;
-    const i64 value = view->type == TYPE_INT64 ? ((const i64 *)view->data)[at] : ((const i32 *)view->data)[at];
-    return value < least ? least : value > greatest ? greatest : (i32)value;
+    const bool is_wide = view->type == TYPE_INT64;
+    const i32 *words = (const i32 *)view->data + i * (view->col_stride * (1 + is_wide));
+    const i32 low = words[0], high = words[is_wide];
+    return wm_max(least, wm_min(greatest, is_wide && high != (low < 0 ? -1 : 0) ? (high < 0 ? least : greatest) : low));
 }
 
 WM_INLINE wm_key_range wm_range_of_query(const wm_mqa_params *p, bool is_paged, i32 query) {

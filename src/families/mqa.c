@@ -95,6 +95,7 @@ static wm_status bind(const wm_step *step, const wm_plan *plan, i32 launch, void
     const wm_mqa_spec *spec = (const wm_mqa_spec *)plan->spec.values;
     const i32 page_keys = (i32)p->page_keys.value;
     p->stages = ((const mqa_config *)&plan->config)->stages;
+    p->teams = wm_divisor_of((u32)wm_ceil_div(wm_max(1, p->queries), spec->queries * spec->consumers));
     p->box_keys = spec->is_paged ? wm_min(MQA_STRIP_KEYS, page_keys & -page_keys) : MQA_STRIP_KEYS;
     /* Keys that are read once leave L2 first, which is up to 10% faster on an H100. */
     p->evicts = spec->is_paged && p->queries <= spec->queries * spec->consumers;

@@ -33,6 +33,25 @@ def test_new_logits_have_a_column_for_each_key(device):
         )
 
 
+@pytest.mark.parametrize("name", ["plain", "compressed_and_filled", "paged_long"])
+def test_a_few_long_rows_are_filled_to_their_ends(device, name):
+    problem, cols = Logits(CASES[name], device, True), 70001
+    band, out = guarded((len(problem.q), cols), torch.float32, device, "misaligned")
+    problem.call(out=out)
+    rest = out[:, problem.case.keys :]
+    assert (rest == -torch.inf).all()
+    bits(rest).fill_(-1)
+    problem.check(out[:, : problem.case.keys], band)
+
+
+def test_ranges_past_32_bits_are_clamped(device):
+    problem = Logits(Case(6, index_type=torch.int64), device, True)
+    problem.starts = torch.tensor([-(2**32) + 5, -(2**31) - 1, 2**32 + 5, 2**31, 3, 3])
+    problem.ends = torch.tensor([2**32 + 9, 2**31, 2**33, 2**62, -(2**32) + 9, 2**32 - 1])
+    problem.arguments |= {"starts": problem.starts.to(device), "ends": problem.ends.to(device)}
+    problem.run()
+
+
 def test_keys_that_repeat(device):
     """No tensor map can hold those, so Hopper loads them as the other cards do."""
     problem = Logits(Case(heads=32, depth=32), device, True)
