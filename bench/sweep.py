@@ -160,10 +160,10 @@ def short_shapes(seed, is_fp8):
             m, k = draw_size(draw, 1, 8192, 1), draw_size(draw, 4096, 32768, 1024)
             splits = draw.choice([1, 16, *[max(1, min(132 // -(-m // 64), k // 256))] * 2])
             shape = GemmShape("prenorm", m, draw.choice([*[24] * 8, 8, 64]), k, splits)
-        elif draw.random() < 0.15:  # routers, and tiles that do not fill the card
-            shape = GemmShape("gemm", m, draw_size(draw, 32, 512, 32), draw_size(draw, 2048, 65536, 128))
         else:
-            shape = GemmShape("gemm", m, n, k)
+            if draw.random() < 0.35:  # routers, and tiles that do not fill the card
+                n, k = draw_size(draw, 16, 512, 8), draw_size(draw, 2048, 131072, 128)
+            shape = GemmShape("gemm", m, n, k, order=draw.choice(["nt", "nn"]))
         if 2e5 < shape.least_bytes < 2e8 and shape.flop < (8e10 if is_fp8 else 4e10):
             yield shape
 

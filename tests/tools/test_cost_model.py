@@ -18,7 +18,7 @@ def replay(operations):
     return sweeps, sweeps.shipped_estimates()
 
 
-@pytest.mark.parametrize(("operations", "shapes"), [("fp8", 600), ("gemm", 700), ("conv", 200)])
+@pytest.mark.parametrize(("operations", "shapes"), [("fp8", 600), ("gemm", 650), ("conv", 200)])
 def test_choices_stay_near_the_fastest_measured_plan(operations, shapes):
     sweeps, estimates = replay(operations)
     regrets = sweeps.regrets(estimates, sweeps.timed)[~sweeps.is_short]
@@ -27,7 +27,7 @@ def test_choices_stay_near_the_fastest_measured_plan(operations, shapes):
     assert regrets.max() < 0.2
 
 
-@pytest.mark.parametrize(("operations", "shapes"), [("short_fp8", 1500), ("short_gemm", 800), ("unseen", 150)])
+@pytest.mark.parametrize(("operations", "shapes"), [("short_fp8", 1500), ("short_gemm", 1900), ("unseen", 150)])
 def test_short_calls_stay_near_it_in_a_model(operations, shapes):
     sweeps, estimates = replay(operations)
     counted = sweeps.is_short & sweeps.is_in_a_model
@@ -61,3 +61,12 @@ def test_slim_is_not_chosen_with_more_clusters_than_fit_at_once(m, n, k):
     family, room, blocks = re.search(r"plan +(\w+):\S*room=(\d)\S*\nlaunch +(\d+) blocks", text).groups()
     split = int(re.search(r"split=(\d)", text)[1])
     assert family != "slim" or int(blocks) <= int(room) * {3: 117, 6: 102, 7: 105}.get(split, 132)
+
+
+@pytest.mark.parametrize("order", ["nt", "nn"])
+@pytest.mark.parametrize(("m", "n", "k"), [(64, 64, 65536), (48, 56, 27392), (24, 32, 35712)])
+def test_a_small_result_with_a_long_k_is_streamed(m, n, k, order):
+    """The shrink kernel took up to 2.5 times as long on an H200."""
+    assert re.search(
+        r"^plan +broad.*stream=[12]", cli(f"plan gemm --m {m} --n {n} --k {k} --order {order}"), re.MULTILINE
+    )

@@ -205,11 +205,9 @@ static double stream_ns(const model *m) {
         return 0;
     const double part_kb = (double)wm_min(m->config->tile_m, m->problem->m) * m->config->tile_n / 256;
     const double each = plan->streamers % plan->streamed_tiles ? 1 + (double)plan->streamed_tiles / plan->streamers : 1;
-    /* The weights and bench/sweeps are of an adder that took one part after another. With today's, parts past these
-     * were seen to add no time to gradients of weights. */
+    /* Parts past these were seen to add no time, as several lanes then share a run. */
     const double parts = (double)plan->streamers / plan->streamed_tiles;
-    const bool was_timed = plan->adding_shift && m->spec->a_transposed;
-    const double most_parts = m->problem->conv ? 8 : was_timed ? 16 : parts;
+    const double most_parts = m->problem->conv ? 8 : plan->adding_shift ? 16 : parts;
     return m->w->stream +
            each * part_kb * (m->w->stream_write + plan->streamers * plan->cluster_blocks * m->w->stream_add) +
            fmin(most_parts, parts) * m->w->stream_part;
