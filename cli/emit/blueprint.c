@@ -50,6 +50,16 @@ static wm_status add_plan(const wm_plan *plan, blueprint *r) {
     return add_once(r->plans, &r->plan_count, &config, sizeof config);
 }
 
+/* Callers may bring sizes that a shortcut does not suit. */
+static wm_status add_with_twin(const wm_problem *problem, const wm_device *device, wm_plan plan, blueprint *r) {
+    wm_config twin = plan.asked;
+    WM_TRY(add_plan(&plan, r));
+    if (!wm_drop_shortcuts(&twin, &plan.config))
+        return WM_OK;
+    WM_TRY(wm_plan_as_named(problem, device, &twin, &plan));
+    return add_plan(&plan, r);
+}
+
 static wm_status lower(const wm_target *target, const wm_shape *shape, int64_t m, wm_copying copying, wm_call *call) {
     wm_operands x = wm_describe_operands(shape, m, WM_CUDA, 0);
     x.workspace_bytes = wm_quantizes_in_kernel(shape) ? 0 : x.workspace_bytes;
@@ -67,7 +77,7 @@ static wm_status add_call(const wm_target *target, const wm_shape *shape, int64_
             return WM_INVALID("%s is 0: an empty problem has no kernel to emit", empty_flag(shape));
         const wm_status status = wm_plan_step(&call, step, target, &plan);
         if (status == WM_OK || copying == COPY_IF_IT_PAYS)
-            WM_TRY(status == WM_OK ? add_plan(&plan, r) : status);
+            WM_TRY(status == WM_OK ? add_with_twin(&step->problem, &target->device, plan, r) : status);
     }
     return WM_OK;
 }

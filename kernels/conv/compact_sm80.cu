@@ -2,16 +2,17 @@
  *
  * Each warp takes tiles of its own, and loads their pixels straight into registers: L1 serves the windows' repeats. The
  * order of K does not matter as long as both operands agree, so a lane takes one run of each strip. */
-#include "parts/results.h"
+#include "conv/bands.h"
 #include "ptx/control.h"
 #include "ptx/copy.h"
 #include "ptx/mma.h"
 #include "ptx/shared_memory.h"
 #include "shared/compact_frame.h"
 
-enum { ROWS = SPEC.tile_m / 8, BLOCKS = SPEC.tile_n / 8, AHEAD = 8 / ROWS }; /* the last in strips that are in flight */
+enum { ROWS = SPEC.tile_m / 8, BLOCKS = SPEC.tile_n / 8 };
+enum { AHEAD = (SPEC.a_by_threads ? 4 : 8) / ROWS }; /* strips that are in flight */
 /* The columns of a band's blocks are shuffled as in expand_sm80.cu, to give each lane neighbours. */
-enum { BAND_BLOCKS = wm_min(BLOCKS, 4), RUN = 2 * BAND_BLOCKS };
+enum { BAND_BLOCKS = wm_min(BLOCKS, 4), BANDS = BLOCKS / BAND_BLOCKS, RUN = 2 * BAND_BLOCKS };
 
 /* A block's share of one phase. */
 typedef struct {
@@ -42,6 +43,18 @@ WM_INLINE uint4 run_of_lane(const job *j, i32 strip, bool of_a) {
 
 WM_INLINE i64 bytes_to(uint4 run) { return (i64)((u64)run.y << 32 | run.x); }
 
+/* Those of a run that lie so far apart. The rest are zero. */
+WM_INLINE void load_items(const char *from, i64 apart_bytes, i32 count, u32 *items) {
+    WM_UNROLL
+    for (i32 k = 0; k < 8; k++, from += apart_bytes)
+        items[k] = global_load_half_or_zero(k < count, from);
+}
+
+WM_INLINE uint4 run_of_items(const u32 *items) {
+    return make_uint4(items[0] | items[1] << 16, items[2] | items[3] << 16, items[4] | items[5] << 16,
+                      items[6] | items[7] << 16);
+}
+
 /* A tile's fragments lie together, a strip after another. */
 WM_INLINE void load_filters(const wm_gemm_params *p, const job *j) {
     enum { AT_ONCE = SPEC.b_by_threads ? 3 : 1 };
@@ -59,18 +72,15 @@ WM_INLINE void load_filters(const wm_gemm_params *p, const job *j) {
             const uint4 run = run_of_lane(j, (i32)(number / BLOCKS - tile * j->strips), false);
             const i32 channels = (i32)col < p->schedule.n ? (i32)run.z : 0;
             const char *from = (const char *)p->b.data + bytes_to(run) + col * col_bytes;
-            if (!SPEC.b_by_threads)
+            if (SPEC.b_by_threads)
+                load_items(from, k_bytes, channels, items[i]);
+            else
                 vector_load_or_zero(to + number * FRAGMENT_BYTES, from, channels > 0);
-            WM_UNROLL
-            for (i32 k = 0; SPEC.b_by_threads && k < 8; k++, from += k_bytes)
-                items[i][k] = global_load_half_or_zero(k < channels, from);
         }
         WM_UNROLL
         for (u32 i = 0, number = first; SPEC.b_by_threads && i < AT_ONCE; i++, number += warps)
             if (number < count)
-                shared_store_4(to + number * FRAGMENT_BYTES,
-                               make_uint4(items[i][0] | items[i][1] << 16, items[i][2] | items[i][3] << 16,
-                                          items[i][4] | items[i][5] << 16, items[i][6] | items[i][7] << 16));
+                shared_store_4(to + number * FRAGMENT_BYTES, run_of_items(items[i]));
     }
 }
 
@@ -84,15 +94,23 @@ WM_INLINE void load_strip(const wm_gemm_params *p, const job *j, i32 strip, cons
     const uint4 run = run_of_lane(j, strip, true);
     WM_UNROLL
     for (i32 i = 0; i < ROWS; i++) {
-        const void *from = (const void *)(rows[i].offset + bytes_to(run)); // NOLINT(performance-no-int-to-ptr)
-        runs[i] = global_load_4_or_zero(wm_is_inside(&p->conv.shape, PASS, true, rows[i], {0, (i32)run.z, (i32)run.w}),
-                                        from, false);
+        const char *from = (const char *)(rows[i].offset + bytes_to(run)); // NOLINT(performance-no-int-to-ptr)
+        const bool is_inside = wm_is_inside(&p->conv.shape, PASS, true, rows[i], {0, (i32)run.z, (i32)run.w});
+        if constexpr (SPEC.a_by_threads) {
+            u32 items[8];
+            load_items(from, 2 * p->a.col_stride, is_inside ? (i32)run_of_lane(j, strip, false).z : 0, items);
+            runs[i] = run_of_items(items);
+        } else {
+            runs[i] = global_load_4_or_zero(is_inside, from, false);
+        }
     }
 }
 
-/* What another lane has found for row `i` of this one's. */
-WM_INLINE i32 of_row(i32 own, i32 i) { return __shfl_sync(~0U, own, i * 8 + lane_index() / 4); }
-WM_INLINE i64 wide_of_row(i64 own, i32 i) { return (i64)of_row((i32)(own >> 32), i) << 32 | (u32)of_row((i32)own, i); }
+/* What a lane has found for a row of the tile. */
+WM_INLINE i32 of_row(i32 own, i32 row) { return __shfl_sync(~0U, own, row); }
+WM_INLINE i64 wide_of_row(i64 own, i32 row) {
+    return (i64)of_row((i32)(own >> 32), row) << 32 | (u32)of_row((i32)own, row);
+}
 
 WM_INLINE void find_tile(const wm_gemm_params *p, const job *j, i32 number, tile_in_flight *t) {
     const wm_digits digits = wm_split(number, j->all->across);
@@ -100,8 +118,9 @@ WM_INLINE void find_tile(const wm_gemm_params *p, const job *j, i32 number, tile
     t->across = digits.rest;
     const wm_spot own = wm_pixel_spot(&p->conv, &p->a, PASS == PASS_FPROP, t->row);
     WM_UNROLL
-    for (i32 i = 0; i < ROWS; i++)
-        t->rows[i] = {wide_of_row((i64)p->a.data + own.offset * 2, i), of_row(own.down, i), of_row(own.across, i)};
+    for (i32 i = 0, row = lane_index() / 4; i < ROWS; i++, row += 8)
+        t->rows[i] = {wide_of_row((i64)p->a.data + own.offset * 2, row), of_row(own.down, row),
+                      of_row(own.across, row)};
 }
 
 WM_INLINE void start_tile(const wm_gemm_params *p, const job *j, tile_in_flight *t) {
@@ -152,28 +171,48 @@ WM_INLINE void multiply_tile(const wm_gemm_params *p, const job *j, tile_in_flig
     }
 }
 
-WM_INLINE void *pixel_of_row(const wm_view *view, i32 type, wm_place own, i32 i) {
-    return (char *)view->data + wide_of_row(wm_offset_of(view, own) * wm_type_bytes(type), i);
+WM_INLINE void *pixel_of_row(const wm_view *view, i32 type, wm_place own, i32 row) {
+    return (char *)view->data + wide_of_row(wm_offset_of(view, own) * wm_type_bytes(type), row);
 }
 
-WM_INLINE void store_tile(const wm_gemm_params *all, i32 group, i32 row, i32 col, const warp_sums *sums) {
+/* Of the eight rows from `top`. */
+WM_INLINE void store_pairs(const wm_view *all, wm_place own, i32 top, i32 col, float (*v)[RUN]) {
+    WM_UNROLL
+    for (i32 band = 0; band < BANDS; band++)
+        trade_pairs(all, v[band], RUN);
+    wm_view d = *all;
+    WM_UNROLL
+    for (i32 i = 0; i < RUN; i += 2) {
+        const i32 row = top + row_of_pair(all, i, RUN), first = col + place_of_pair(all, i, RUN);
+        const i32 valid = of_row(own.valid, row) - first;
+        d.data = pixel_of_row(all, D_TYPE, own, row);
+        WM_UNROLL
+        for (i32 band = 0; band < BANDS; band++)
+            write_pair(d, {0, 0, first + band * 32, valid - band * 32}, v[band] + i);
+    }
+}
+
+WM_INLINE void store_tile(const wm_gemm_params *all, i32 group, i32 own_row, i32 col, const warp_sums *sums) {
     const wm_place own =
-        wm_place_in_tensor(&all->conv, PASS, {group, row, 0, row < all->schedule.m ? all->schedule.n : 0});
+        wm_place_in_tensor(&all->conv, PASS, {group, own_row, 0, own_row < all->schedule.m ? all->schedule.n : 0});
     wm_gemm_params p = *all;
     WM_UNROLL
-    for (i32 i = 0; i < ROWS; i++) {
-        p.d.data = pixel_of_row(&all->d, D_TYPE, own, i);
-        p.c.data = C_TYPE ? pixel_of_row(&all->c, C_TYPE, own, i) : nullptr;
-        wm_place at = {0, 0, col, of_row(own.valid, i) - col};
+    for (i32 i = 0, row = lane_index() / 4; i < ROWS; i++, row += 8) {
+        p.d.data = RUNS_ARE_ALIGNED ? pixel_of_row(&all->d, D_TYPE, own, row) : nullptr;
+        p.c.data = C_TYPE ? pixel_of_row(&all->c, C_TYPE, own, row) : nullptr;
+        wm_place at = {0, 0, col, RUNS_ARE_ALIGNED || HAS_EXTRAS ? of_row(own.valid, row) - col : 0};
+        float v[BANDS][RUN];
         WM_UNROLL
-        for (i32 block = 0; block < BLOCKS; block += BAND_BLOCKS, at.col += 32, at.valid -= 32) {
-            float v[RUN];
+        for (i32 band = 0; band < BANDS; band++, at.col += 32, at.valid -= 32) {
             WM_UNROLL
             for (i32 n = 0; n < RUN; n++)
-                v[n] = sums->at[i / 2][block + n / 2][i % 2 * 2 + n % 2];
-            add_extras_to_run(&p, factors_of(all), at, v, RUN);
-            write_run(&p.d, at, v, RUN);
+                v[band][n] = sums->at[i / 2][band * BAND_BLOCKS + n / 2][i % 2 * 2 + n % 2];
+            add_extras_to_run(&p, factors_of(all), at, v[band], RUN);
+            if (RUNS_ARE_ALIGNED)
+                write_run(&p.d, at, v[band], RUN);
         }
+        if (!RUNS_ARE_ALIGNED)
+            store_pairs(&all->d, own, i * 8, col, v);
     }
 }
 

@@ -67,7 +67,10 @@ WM_INLINE void multiply_in_place(const block *b, consumer *c, i32 strips) {
     WM_ROLLED
     do {
         const u32 stage = wait_for_stage(b, c->r);
-        wgmma_start(c->sums, c->a + stage, c->b + stage, strip > 0);
+        if constexpr (SPEC.idle_quarters)
+            wgmma_start_short(c->sums, c->a + stage, c->b + stage, 4 - SPEC.idle_quarters, strip > 0);
+        else
+            wgmma_start(c->sums, c->a + stage, c->b + stage, strip > 0);
         wgmma_finish_earlier();
         ring_release({c->releases.barriers, c->releases.takes_part && strip > 0}, running);
         running = c->r;

@@ -27,7 +27,7 @@ WM_INLINE ring load_taps(const block *b, wm_tile tile, ring r) {
     WM_ROLLED
     for (i32 depth = tile.depth; depth > 0; depth -= STRIP_DEPTH, r = ring_next(b, r)) {
         ring_wait_empty(b, r);
-        barrier_expect(ring_full(b, r), (rows + box.arriving) * LINE_BYTES);
+        barrier_expect(ring_full(b, r), (rows + box.arriving) * (LINE_BYTES / 4 * (4 - SPEC.idle_quarters)));
         if (first_row < rows)
             tma_load_pixels(ring_operands(b, r) + first_row * LINE_BYTES, ring_full(b, r), &b->p->a_map, first, at,
                             is_shared);

@@ -67,6 +67,21 @@ WM_INLINE void wgmma_start_part(float *d, u32 a, u32 b, i32 part, i32 parts) {
         wgmma_start_quarters(d, a, b, part * 4 / parts, 4 / parts);
 }
 
+/* As wgmma_start, over only the first quarters. */
+WM_INLINE void wgmma_start_short(float *d, u32 a, u32 b, i32 quarters, bool add) {
+    // clang-format off
+    asm volatile("{.reg .pred p; setp.ne.b32 p, " WGMMA_INPUT_2 ", 0; wgmma.fence.sync.aligned;"
+                 WGMMA(WGMMA_INPUT_0, WGMMA_INPUT_1, "p") "}"
+                 : WGMMA_SUMS(d)
+                 : QUARTER(0), "r"((u32)add)
+                 : "memory");
+    // clang-format on
+    WM_UNROLL
+    for (i32 i = 1; i < quarters; i++)
+        wgmma_quarter(d, a, b, i, true);
+    wgmma_commit();
+}
+
 /* Starts d += a * b over 256 bytes of K, with a in registers: eight fragments of four, laid out as for mma. b is two
  * tiles, `b_pitch` bytes apart. */
 WM_INLINE void wgmma_start_from_registers(float *d, const u32 (*a)[4], u32 b, i32 b_pitch) {

@@ -14,6 +14,7 @@ WM_SPEC(wm_pipeline_spec, WM_TILED_FIELDS,
         b_scale_rows,     /* that share a scale, unless each has its own */
         channel_type,     /* of the scales, if each is for a whole row of b */
         strip_parts,      /* blocks of scales in a strip: 1, 2 or 4 */
+        idle_quarters,    /* at the end of each strip, which a short tap leaves neither loaded nor multiplied */
         index_is_settled, /* the previous kernel wrote neither the index nor b, and has outlived whatever did */
         staging);         /* chunks of shared memory that each warp sends results through; 0 to store them directly */
 // clang-format on

@@ -124,12 +124,25 @@ static const char *check_tile(const wm_pipeline_spec *s) {
     return NULL;
 }
 
+/* TMA takes about as long to fill up the line of a short tap as to load it. */
+static const char *shorten_strips(const wm_problem *p, wm_plan *plan) {
+    wm_pipeline_config *c = wm_pipeline_config_of(plan);
+    const bool has_taps = wm_pass_of(p) == PASS_FPROP || wm_pass_of(p) == PASS_DGRAD;
+    const i32 used = has_taps ? wm_ceil_div(wm_tap_channels(&p->conv->shape), LINE_BYTES / 4 * 8 / p->b.bits) : 4;
+    if (has_taps)
+        wm_choose(&c->idle, wm_max(0, 4 - used));
+    wm_pipeline_spec_of(plan)->idle_quarters = wm_max(0, c->idle);
+    return c->idle > wm_max(0, 4 - used) ? "only quarters that the taps of an fprop or dgrad leave empty can be idle"
+                                         : NULL;
+}
+
 static const char *complete(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
     wm_choose(&plan->config.stream, STREAM_NONE);
     wm_pipeline_spec *spec = wm_start_pipeline(problem, plan);
     spec->tiles_have_depth = true;
     choose_loaders(problem, spec);
     const char *fault = check_tile(spec);
+    fault = fault ? fault : shorten_strips(problem, plan);
     const bool can_gate = (spec->b_type == TYPE_BF16 || spec->scaling == SCALING_ROWS) && spec->tile_n % 64 == 0 &&
                           problem->b_order == ORDER_ALONG_K && !spec->a_by_threads &&
                           (spec->tile_m <= 128 || spec->tile_n <= 128);
@@ -150,7 +163,8 @@ static void vary_source(const void *values, wm_source *source) {
     wm_describe_pipeline(spec, spec->layout == LAYOUT_K_SHARES ? "gemm/prenorm_sm90.cu" : "gemm/broad_sm90.cu", source);
 }
 
-static const wm_setting SETTINGS[] = {WM_PIPELINE_SETTINGS, WM_SETTING(wm_config, stream, 0, 2), {0}};
+static const wm_setting SETTINGS[] = {
+    WM_PIPELINE_SETTINGS, WM_SETTING(wm_config, stream, 0, 2), WM_SHORTCUT(wm_pipeline_config, idle, 3), {0}};
 
 const wm_family wm_broad_family = {"broad",
                                    WM_PIPELINE_FAMILY,

@@ -26,8 +26,6 @@ static const char *declines(const wm_problem *problem, const wm_device *device) 
     if (!problem->conv || wm_pass_of(problem) == PASS_WGRAD || problem->b.bits != 16 || wm_is_empty(problem) ||
         !problem->k)
         return "it is for fprop and dgrad in BF16 and FP16";
-    if (problem->a_order != ORDER_ALONG_K)
-        return "it needs each pixel of the image to be whole vectors of 16 bytes";
     if (problem->terms.batch_invariant || problem->terms.schedule > WM_DATA_PARALLEL)
         return "it is not batch-invariant, and does not split K";
     if (problem->groups > MOST_PHASES)
@@ -68,9 +66,7 @@ static wm_compact_work work_of(const wm_problem *p, i32 tile_m, i32 tile_n, i32 
 /* It is asked before the card is known, so it answers for an H200. Other cards have only slower rivals. */
 bool wm_suits_compact(const wm_problem *problem) {
     enum { SMS = 132, GB_PER_S = 4800 };
-    wm_problem copied = *problem;
-    copied.a_order %= ORDER_ODD_ALONG_K;
-    if (declines(&copied, NULL) || (problem->conv->shape.inputs < 8 && wm_suits_stem(problem)))
+    if (declines(problem, NULL) || (problem->conv->shape.inputs < 8 && wm_suits_stem(problem)))
         return false;
     const double rival_us = wm_time_without_compact(problem, SMS, GB_PER_S);
     for (size_t i = 0; i < WM_COUNT(TILES); i++)
@@ -99,6 +95,7 @@ static const char *complete(const wm_problem *problem, const wm_device *device, 
     if (shared_bytes_of(problem, c->tile_n) > MOST_BYTES)
         return "it does not fit in shared memory";
     wm_compact_spec *spec = wm_start_spec(problem, plan);
+    spec->a_by_threads = problem->a_order != ORDER_ALONG_K;
     spec->b_by_threads = spec->pass == PASS_DGRAD || problem->b_order != ORDER_ALONG_K;
     spec->warps = most_warps(problem, c->tile_m, c->tile_n);
     const i32 sms = wm_usable_sms(problem, device);

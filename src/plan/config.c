@@ -96,6 +96,16 @@ wm_config wm_for_any_size(const wm_config *given, wm_config completed) {
     return completed;
 }
 
+bool wm_drop_shortcuts(wm_config *given, const wm_config *completed) {
+    bool takes_any = false;
+    EACH_SETTING (s, given->family)
+        if (s->is_shortcut && value_of(completed, s) > 0) {
+            *(i32 *)((char *)given + s->offset) = 0;
+            takes_any = true;
+        }
+    return takes_any;
+}
+
 wm_status wm_check_settings_kept(const wm_config *given, const wm_config *completed) {
     EACH_SETTING (s, given->family) {
         /* A family may leave a setting that is off out of its names. */

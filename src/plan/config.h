@@ -32,11 +32,13 @@ typedef struct {
     size_t offset;
     i32 least, greatest;
     bool follows_sizes; /* It is chosen for a call's sizes, and does not change the kernel. */
+    bool is_shortcut;   /* Unless it is 0, the kernel takes only some sizes. */
 } wm_setting;
 
 // clang-format off
-#define WM_SETTING(type, field, least, greatest) {#field, offsetof(type, field), least, greatest, false}
-#define WM_SIZE_SETTING(type, field, least, greatest) {#field, offsetof(type, field), least, greatest, true}
+#define WM_SETTING(type, field, least, greatest) {#field, offsetof(type, field), least, greatest, false, false}
+#define WM_SIZE_SETTING(type, field, least, greatest) {#field, offsetof(type, field), least, greatest, true, false}
+#define WM_SHORTCUT(type, field, greatest) {#field, offsetof(type, field), 0, greatest, false, true}
 // clang-format on
 
 /* With every setting left to choose. */
@@ -55,6 +57,9 @@ void wm_name_config(const wm_config *config, char *name, size_t capacity);
 
 /* `completed`, but with what follows from the sizes as it is in `given`. */
 wm_config wm_for_any_size(const wm_config *given, wm_config completed);
+
+/* Turns off, in `given`, the shortcuts that `completed` takes. False if it takes none. */
+bool wm_drop_shortcuts(wm_config *given, const wm_config *completed);
 
 /* Refuses a setting of `given` that has another value in `completed`, the config that its family made of it. */
 wm_status wm_check_settings_kept(const wm_config *given, const wm_config *completed);

@@ -15,8 +15,9 @@ enum { MOST_STREAMERS = 1 << 15 }; /* so that the product of two of them has 31 
 /* How a convolution gathers the operands of its GEMM. */
 typedef struct {
     wm_conv shape;
-    i32 fits_im2col; /* 1 if TMA can do that */
-    i32 channels[2]; /* that it may read of a pixel or a tap, in a and in b: those past the tensor's own are zero */
+    i32 fits_im2col;   /* 1 if TMA can do that */
+    i32 is_for_hopper; /* where a tap that is shorter than a strip costs only its own quarters */
+    i32 channels[2];   /* that it may read of a pixel or a tap, in a and in b: those past the tensor's own are zero */
 } wm_gathering;
 
 /* Where the rows of a are: in the order of d's; where wm_gemm_params.a_rows says; where a layer's routing does; or

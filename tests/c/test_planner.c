@@ -88,7 +88,8 @@ static void check_limits(const wm_problem *p, const wm_device *device, const wm_
     wm_plan again;
     CHECK(wm_parse_config(name, &parsed) == WM_OK && wm_plan_as_named(p, device, &parsed, &again) == WM_OK, "%s",
           wm_last_error());
-    CHECK(!memcmp(&again.config, c, sizeof again.config) && !memcmp(&again.spec, &plan->spec, sizeof again.spec),
+    CHECK(!memcmp(&again.config, &plan->config, sizeof again.config) &&
+              !memcmp(&again.spec, &plan->spec, sizeof again.spec),
           "%s names another plan", name);
     CHECK(plan->workspace_bytes <= (p->terms.workspace_bytes ? 64 << 20 : 0) && plan->streamers <= plan->workers, "%s",
           name);

@@ -96,6 +96,39 @@ def test_the_compact_kernel_in_random_geometry(which):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("which", PASSES[:2])
+@pytest.mark.parametrize("tile", ["16x8", "32x16", "16x32", "32x64"])
+def test_the_compact_kernel_on_odd_pixels(which, tile):
+    draw = random.Random(which + tile)
+    for _ in range(12):
+        taps, stride = draw.choice(((1, 2), (2, 1), (3, 2)))
+        inputs, outputs = (draw.choice((9, 14, 28, 45, 67)) for _ in range(2))
+        forms = {name: draw.choice(("dense", "dense", "sliced", "misaligned", "nchw")) for name in ("form", "d_form")}
+        formula = draw.choice(({}, {"d_type": FP32, "c": "out", "beta": 2, "bias": True}))
+        case = Case((2, inputs, 13, 9), (outputs, taps, 1), stride, taps // 2, **forms, **formula)
+        Problem(case, which, "cuda", True).run(plan=f"compact:{tile}")
+
+
+@pytest.mark.parametrize("which", PASSES[:2])
+def test_a_short_tap_leaves_quarters_of_its_strip_idle(which):
+    def plan(channels, **settings):
+        sizes = (channels, 192) if which == "fprop" else (192, channels)
+        problem = Problem(Case((1, sizes[0], 9, 9), (sizes[1], 5, 5)), which, "cpu", True)
+        return warpmill.plans(problem.function, *problem.operands, **{"arch": "sm_90a"} | settings)[0].name
+
+    assert [plan(channels).split("idle=")[1] for channels in (16, 24, 32, 48, 56, 96)] == list("322100")
+    assert plan(32, plan="broad:64x64,idle=1").endswith("idle=1")
+    with pytest.raises(NotImplementedError, match="only quarters that the taps of an fprop or dgrad leave empty"):
+        plan(40, plan="broad:64x64,idle=2")
+
+
+def test_pixels_that_a_stride_skips_are_not_copied():
+    x, w = torch.empty(32, 256, 56, 56, dtype=FP16), torch.empty(512, 256, 1, 1, dtype=FP16)
+    strided, plain = (warpmill.plans(warpmill.conv2d, x, w, stride, arch="sm_90a")[0] for stride in (2, 1))
+    assert (strided.workspace_bytes, plain.workspace_bytes) == (x.nbytes // 4, x.nbytes)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("slices", [17, 48, 49, 131])
 def test_lanes_that_share_many_parts(slices):
     case = Case((9, 40, 50, 41), (24, 1, 1), d_type=FP32, c="out", beta=2)

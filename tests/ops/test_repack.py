@@ -66,7 +66,8 @@ def test_convolutions(name, which):
 def test_single_pixels_of_a_few_channels_are_a_gemm(device, which):
     problem = ConvProblem(ConvCase((4, 13, 30, 31), (16, 1, 1), c="out", bias=True, **FORMULA), which, device, True)
     assert not problem.plans("sm_90a")[0].startswith("portable")
-    assert problem.plans("sm_90a", batch_invariant=True)[0].startswith("portable")
+    unchanged = problem.plans("sm_90a", batch_invariant=True)[0]
+    assert unchanged.startswith("portable") if which == "wgrad" else unchanged.endswith("idle=3")
     problem.run()
 
 

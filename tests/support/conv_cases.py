@@ -17,6 +17,10 @@ SHAPES = {
 _FULL = {"alpha": 0.5, "beta": -2, "bias": True}
 FEATURES = {
     "pointwise": Case((2, 64, 9, 30), (128, 1, 1), dtype=BF16),
+    "skipped_pixels": Case((3, 11, 17, 14), (28, 1, 1), (2, 3), form="misaligned"),
+    "skipped_rows": Case((3, 64, 17, 14), (72, 1, 3), (3, 2), (0, 1), form="cropped"),
+    "channels_16": Case((2, 16, 11, 12), (16, 5, 5), 1, 2, form="sliced"),
+    "tf32_channels_20": Case((2, 20, 11, 12), (20, 3, 3), 1, 1, dtype=FP32, tf32=True, form="sliced"),
     "tf32": Case((2, 40, 11, 12), (72, 3, 3), 2, 1, dtype=FP32, tf32=True),
     "tf32_odd": Case((2, 3, 11, 12), (45, 3, 3), 1, 1, dtype=FP32, tf32=True),
     "formula": Case((2, 64, 12, 10), (64, 3, 3), 2, 1, c="out", activation="relu", **_FULL),

@@ -57,6 +57,16 @@ def _convolution(dtype, channels, device):
     return _with_gradients(functools.partial(warpmill.conv2d, padding=1, tf32=dtype == FP32), x, w)
 
 
+def _few_channels(inputs, outputs, plans, device):
+    shapes = (2, 13, 9, inputs), (outputs, 3, 3, inputs)
+    x, w = (_normal(device, *shape).permute(0, 3, 1, 2) for shape in shapes)
+
+    def both_passes(**options):
+        warpmill.conv2d_dgrad(x.shape, w, warpmill.conv2d(x, w, 2, 1, **options), 2, 1, **options)
+
+    return both_passes, plans
+
+
 def _layer(kind, tokens, device, plans=()):
     x, logits = _normal(device, tokens, 512), _normal(device, tokens, 16)
     w1, w2 = _weights(device, kind, 16, 512, 512), _weights(device, kind, 16, 512, 256)
@@ -80,6 +90,8 @@ LARGER_CALLS = {
     "zeroed_padding": _padded,
     "odd_lists": _odd_lists,
     "conv_copied": functools.partial(_convolution, FP16, 45),
+    "conv_odd_pixels": functools.partial(_few_channels, 11, 29, ["compact:32x32", "compact:16x8"]),
+    "conv_short_taps": functools.partial(_few_channels, 32, 48, ["broad:64x64", "broad:128x128,pair=2"]),
     "conv_tf32": functools.partial(_convolution, FP32, 64),
     **{f"fused_{kind}": functools.partial(_layer, kind, 200, plans=_FUSED) for kind in ("fp8", "bf16")},
     "int8_layer": functools.partial(_layer, "int8", 200),

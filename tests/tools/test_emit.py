@@ -44,6 +44,7 @@ CONVOLUTIONS = {
     "dgrad": f"conv2d-dgrad {IMAGES} --stride 2 --padding 1",
     "wgrad": f"conv2d-wgrad {IMAGES}",
 }
+SHORT_TAPS = {"short_taps": f"conv2d-fprop {IMAGES} --channels 32 --plan broad:64x64"}
 # These are built only where a GPU can run them. A plan keeps a folder's kernels few.
 LARGE, TF32_IMAGES = "--m 1001 --n 1203 --k 777", "--batch 32 --channels 64 --size 14 --k 128 --filter 3 --a-type tf32"
 ODD_IMAGES = "--batch 8 --channels 45 --size 30,31 --k 45 --filter 3 --padding 1 --a-type fp16"
@@ -93,7 +94,7 @@ def emitted(tmp_path_factory):
     def module_of(kind):
         folder = tmp_path_factory.mktemp("emitted") / "a folder" / kind
         sizes = {"m": M, "n": N, "k": K} if kind in KINDS else {}
-        line = FOR_GPUS[kind][0] if kind in FOR_GPUS else (KINDS | CONVOLUTIONS)[kind]
+        line = FOR_GPUS[kind][0] if kind in FOR_GPUS else (KINDS | CONVOLUTIONS | SHORT_TAPS)[kind]
         warpmill.emit(line, **sizes, arch="sm_90a", name=kind, out=folder, torch=True)
         build(folder)
         spec = importlib.util.spec_from_file_location(kind, folder / f"{kind}.py")
@@ -229,6 +230,15 @@ def test_convolutions_take_cutlasss_arguments(emitted, plans_run, device, kind, 
         assert_convolves(module, conv_oracle.Problem(case, kind, device, True), mode, slices)
     assert all(plan.startswith("broad") for plan in plans)
     assert slices == 1 or all(("split=3" if mode == "serial" else "stream=2") in plan for plan in plans)
+
+
+def test_convolutions_take_other_channels(emitted, plans_run, device):
+    """A kernel with idle quarters has a twin that takes any."""
+    plans = plans_run(emitted("short_taps"))
+    for channels in 32, 16, 48, 128:
+        case = conv_oracle.Case((2, channels, 9, 8), (72, 3, 3), (1, 1), (1, 1), (1, 1), c="own")
+        assert_convolves(emitted("short_taps"), conv_oracle.Problem(case, "fprop", device, True))
+    assert [plan.split("idle=")[1] for plan in plans] == list("2200")
 
 
 @pytest.mark.parametrize("kind", FOR_GPUS)

@@ -59,13 +59,14 @@ static wm_status map_results(const wm_problem *problem, const wm_plan *plan, wm_
 wm_status wm_map_conv(const wm_problem *problem, const wm_plan *plan, wm_sm90_params *p) {
     const wm_conv *c = &problem->conv->shape;
     const i32 pass = c->pass, strip = wm_strip_depth_of(*wm_pipeline_spec_of(plan)),
+              loaded = strip / 4 * (4 - wm_pipeline_spec_of(plan)->idle_quarters),
               taps = c->axes[DOWN].taps * c->axes[ACROSS].taps;
     const bool is_wgrad = pass == PASS_WGRAD, ahead = wm_pipeline_config_of(plan)->ahead;
     p->box_rows = wm_pipeline_config_of(plan)->box;
     wm_pixel_map_shape image = {.images = c->batch,
                                 .channels = problem->conv->channels[is_wgrad],
                                 .box_pixels = is_wgrad ? strip : p->box_rows,
-                                .box_channels = strip,
+                                .box_channels = loaded,
                                 .reads_ahead = ahead};
     for (i32 axis = DOWN; axis <= ACROSS; axis++) {
         image.sizes[axis] = wm_extent(c, pass, !is_wgrad, axis);
@@ -89,9 +90,9 @@ wm_status wm_map_conv(const wm_problem *problem, const wm_plan *plan, wm_sm90_pa
         const wm_map_shape shape = {taps,
                                     is_turned ? c->inputs : c->outputs,
                                     problem->conv->channels[1],
-                                    is_along ? plan->config.tile_n >> (plan->config.pair == PAIR_DOWN) : strip,
-                                    strip,
-                                    true,
+                                    is_along ? plan->config.tile_n >> (plan->config.pair == PAIR_DOWN) : loaded,
+                                    is_along ? loaded : strip,
+                                    AS_WHOLE_LINES,
                                     .reads_ahead = ahead};
         wm_taps_as_groups(&filters, c, &other);
         WM_TRY(wm_map_with_end(&other, shape, &p->b_map, is_along ? &p->b_end_map : NULL));

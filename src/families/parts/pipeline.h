@@ -4,7 +4,7 @@
 #include "families/parts/tiled.h"
 #include "plan/cost/sm90.h"
 
-/* The settings of their plans. The broad family has `stream` too. */
+/* The settings of their plans. The broad family has `stream` and `idle` too. */
 #define WM_PIPELINE_SETTINGS                                                                                           \
     WM_SETTING(wm_pipeline_config, split, 1, 8), WM_SETTING(wm_pipeline_config, pair, 0, 2),                           \
         WM_SETTING(wm_pipeline_config, room, 1, 4), WM_SETTING(wm_pipeline_config, resident, 1, 4),                    \

@@ -58,7 +58,7 @@ static wm_array addend_of(wm_view view, const i32 *sizes) {
 
 /* The last run of a padded row may then be read and written whole. The kernels read c and the bias in the same way, so
  * a bias is copied where that takes no launch of its own. */
-void wm_copy_results(wm_copies *copies, const i32 sizes[4], wm_step *step) {
+void wm_copy_results(wm_copies *copies, const i32 sizes[4], bool stores_bands, wm_step *step) {
     wm_problem *p = &step->problem;
     wm_gemm_params *g = &step->params.gemm;
     if (p->aligned_results || sizes[3] < 8 || !wm_may_be_copied(p->a.type) ||
@@ -73,7 +73,7 @@ void wm_copy_results(wm_copies *copies, const i32 sizes[4], wm_step *step) {
     const double bytes = of_d * wm_bytes_of_copy(&d) + of_c * wm_bytes_of_copy(&c) + of_bias * wm_bytes_of_copy(&bias);
     if ((of_d && !wm_has_lines(&d)) || bytes > LARGEST_COPY ||
         !wm_takes_copies(copies->call, bytes,
-                         wm_pays_to_copy_results(p, of_d ? &g->d : NULL, of_c ? &g->c : NULL, bytes)))
+                         wm_pays_to_copy_results(p, of_d ? &g->d : NULL, of_c ? &g->c : NULL, stores_bands, bytes)))
         return;
     if (of_d) {
         copies->after.to = g->d;

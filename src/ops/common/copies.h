@@ -38,7 +38,7 @@ bool wm_takes_copies(const wm_call *call, double bytes, bool it_pays);
 wm_view wm_copy_of(wm_copies *copies, const wm_array *array);
 
 /* For a closed step that writes every element of d, whose sizes are given. */
-void wm_copy_results(wm_copies *copies, const i32 sizes[4], wm_step *step);
+void wm_copy_results(wm_copies *copies, const i32 sizes[4], bool stores_bands, wm_step *step);
 
 /* Puts the steps round the GEMM, which may move. */
 void wm_add_copies(const wm_copies *copies);

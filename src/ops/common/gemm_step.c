@@ -226,6 +226,6 @@ void wm_repack_gemm(wm_call *call) {
     wm_start_copies(call, &copies);
     copy_operands(&copies, step);
     if (wm_is_dense(p->layout))
-        wm_copy_results(&copies, (i32[]){p->groups, 1, p->m, p->n}, step);
+        wm_copy_results(&copies, (i32[]){p->groups, 1, p->m, p->n}, false, step);
     wm_add_copies(&copies);
 }

@@ -4,6 +4,7 @@
 #include "families/parts/conv_maps.h"
 #include "families/stem.h"
 #include "ops/common/gemm_step.h"
+#include "plan/cost/compact.h"
 #include "plan/cost/copying.h"
 
 static wm_array turned(wm_array x) {
@@ -14,7 +15,7 @@ static wm_array turned(wm_array x) {
 typedef struct {
     wm_array at[2];
     bool is_padded[2]; /* if it is a copy */
-    bool has_turned_filters;
+    bool has_turned_filters, is_for_hopper;
 } operands;
 
 static bool is_odd(const operands *x, int which) {
@@ -35,9 +36,9 @@ static i32 channels_of(const operands *x, int which) {
     return x->is_padded[which] ? (i32)wm_pitch_of_copy(&x->at[which]) : x->at[which].sizes[3];
 }
 
-/* Whether TMA can load a whole step from each tap. Less than half a line of it would be too slow. */
-static bool suits_im2col(const wm_conv *c, i64 tap_bytes) {
-    bool suits = tap_bytes >= LINE_BYTES / 2;
+/* Whether TMA can load a whole step from each tap. It would be too slow with less than so many quarters of a line. */
+static bool suits_im2col(const wm_conv *c, i64 tap_bytes, i32 fewest_quarters) {
+    bool suits = tap_bytes >= fewest_quarters * (LINE_BYTES / 4);
     for (i32 axis = DOWN; axis <= ACROSS; axis++) {
         const wm_axis x = c->axes[axis];
         const i32 first = wm_corner(c->pass, x), last = wm_last_corner(c->pass, x);
@@ -50,10 +51,13 @@ static bool suits_im2col(const wm_conv *c, i64 tap_bytes) {
 /* Whatever the strides of its operands, which may be yet to be copied. wgmma can only transpose 16-bit types. */
 static bool may_fit_im2col(const operands *x, const wm_conv *c) {
     const i32 bytes = wm_type_bytes(x->at->view.type);
-    /* Only in wgrad is the portable kernel so slow that padding may count, and that 24 channels are enough. */
-    const i64 channels = c->pass == PASS_WGRAD ? wm_round_up(channels_of(x, 1), 16) : wm_tap_channels(c);
+    /* wgrad multiplies whole lines, but the portable kernel is so slow there that 24 channels are enough. */
+    const bool is_wgrad = c->pass == PASS_WGRAD, has_short_strips = x->is_for_hopper && !is_wgrad;
+    const i64 channels = is_wgrad           ? wm_round_up(channels_of(x, 1), 16)
+                         : has_short_strips ? channels_of(x, 0)
+                                            : wm_tap_channels(c);
     return (bytes == 2 || (bytes == 4 && (c->pass == PASS_FPROP || x->has_turned_filters))) && !is_odd(x, 0) &&
-           !is_odd(x, 1) && suits_im2col(c, channels * bytes);
+           !is_odd(x, 1) && suits_im2col(c, channels * bytes, has_short_strips ? 1 : 2);
 }
 
 static bool fits_im2col(const operands *x, const wm_conv *c) {
@@ -72,6 +76,7 @@ static wm_status describe_problem(const operands *x, wm_step *step) {
     g->a = x->at[0].view;
     g->b = x->has_turned_filters ? wm_turned(x->at[1].view) : x->at[1].view;
     step->conv.fits_im2col = fits_im2col(x, c);
+    step->conv.is_for_hopper = x->is_for_hopper;
     for (int i = 0; i < 2; i++)
         step->conv.channels[i] = channels_of(x, i);
     /* Neither a vector nor a run of wgrad's results may span two taps. */
@@ -129,13 +134,13 @@ static bool choose_copies(const wm_call *call, int32_t arch, const wm_step *step
     const wm_conv *c = &step->conv.shape, twin = wgrad_as_fprop(c);
     const bool needs_turning = arch == 90 && p->a.type == TYPE_TF32, is_stem = wm_suits_stem(p);
     const bool turns_both =
-        needs_turning && c->pass == PASS_WGRAD && !p->bias_type && suits_im2col(&twin, 4 * (i64)c->batch);
+        needs_turning && c->pass == PASS_WGRAD && !p->bias_type && suits_im2col(&twin, 4 * (i64)c->batch, 2);
     operands x = *given;
     x.is_padded[0] = is_odd(given, 0) && !(is_stem && c->pass == PASS_FPROP);
     x.is_padded[1] = is_odd(given, 1) && !is_stem;
     if (turns_both)
-        x = (operands){{turned(given->at[1]), turned(given->at[0])}, .is_padded = {true, true}};
-    if (needs_turning && c->pass == PASS_DGRAD && suits_im2col(c, 4 * (i64)c->outputs))
+        x = (operands){{turned(given->at[1]), turned(given->at[0])}, .is_padded = {true, true}, .is_for_hopper = true};
+    if (needs_turning && c->pass == PASS_DGRAD && suits_im2col(c, 4 * (i64)c->outputs, 2))
         turn_filters(&x);
     const double bytes = bytes_of_copies(&x);
     const wm_conv *form = turns_both ? &twin : c;
@@ -151,13 +156,14 @@ static bool choose_copies(const wm_call *call, int32_t arch, const wm_step *step
 
 /* TMA is slow to fill up a line that ends within a half. So an image or filters that it could load as they lie may
  * still be worth padding, which changes no sum. dgrad's filters are then turned, to end with the depth. wgrad has
- * narrow boxes instead. */
+ * narrow boxes instead, and a short tap's line ends with a quarter. */
 static void choose_padding(const wm_call *call, const wm_step *step, operands *given) {
     const wm_conv *c = &step->conv.shape;
-    const i32 each = wm_type_bytes(given->at->view.type), half = LINE_BYTES / 2 / each;
+    const i32 each = wm_type_bytes(given->at->view.type),
+              unit = LINE_BYTES / (wm_tap_channels(c) <= 3 * LINE_BYTES / 4 / each ? 4 : 2) / each;
     for (int i = 1; i >= 0; i--) {
         const bool turns = i && c->pass == PASS_DGRAD;
-        const i32 rest = each * ((turns && c->outputs % half ? c->outputs : given->at[i].sizes[3]) % half);
+        const i32 rest = each * ((turns && c->outputs % unit ? c->outputs : given->at[i].sizes[3]) % unit);
         if (!rest)
             continue;
         operands x = *given;
@@ -195,8 +201,8 @@ static bool may_become_gemm(const wm_call *call, const wm_step *step) {
             return false;
     int32_t arch;
     return !step->conv.fits_im2col && p->b.bits <= 16 && !p->terms.batch_invariant && !wm_is_empty(p) && p->k &&
-           !wm_suits_stem(p) && (p->a_order != ORDER_ALONG_K || !goes_to_compact(call, p)) &&
-           call->copying != COPY_NEVER && wm_arch_of_call(call, &arch) == WM_OK && arch;
+           !wm_suits_stem(p) && !(wm_may_beat_gemm(p) && goes_to_compact(call, p)) && call->copying != COPY_NEVER &&
+           wm_arch_of_call(call, &arch) == WM_OK && arch;
 }
 
 /* False, with the step as it was, unless each tensor is a matrix. */
@@ -220,10 +226,28 @@ static bool become_gemm(const wm_array tensors[3], wm_step *step) {
     return true;
 }
 
-wm_status wm_close_conv(wm_call *call, const wm_array tensors[3], bool rounds_to_tf32, wm_step *step) {
+/* Along an axis with one tap, a stride only skips pixels of x. Left out of its view, they are never copied or gathered.
+ */
+static void skip_pixels(wm_conv *c, wm_array *x) {
+    for (i32 axis = DOWN; axis <= ACROSS; axis++) {
+        wm_axis *a = &c->axes[axis];
+        i64 *stride = axis == DOWN ? &x->view.scan_stride : &x->view.row_stride;
+        if (a->taps > 1 || a->padding || a->stride == 1)
+            continue;
+        *stride = a->output > 1 ? *stride * a->stride : 0;
+        x->sizes[axis == DOWN ? 1 : 2] = a->input = a->output;
+        a->stride = 1;
+    }
+}
+
+wm_status wm_close_conv(wm_call *call, const wm_array given[3], bool rounds_to_tf32, wm_step *step) {
     wm_gemm_params *g = &step->params.gemm;
     const bool is_wgrad = step->conv.shape.pass == PASS_WGRAD;
-    operands x = {.at = {tensors[0], tensors[1]}};
+    wm_array tensors[] = {given[0], given[1], given[2]};
+    if (step->conv.shape.pass != PASS_DGRAD)
+        skip_pixels(&step->conv.shape, &tensors[is_wgrad]);
+    int32_t card;
+    operands x = {{tensors[0], tensors[1]}, .is_for_hopper = wm_arch_of_call(call, &card) == WM_OK && card == 90};
     g->d = tensors[2].view;
     WM_TRY(describe_problem(&x, step));
     WM_TRY(wm_close_gemm(call, 0, rounds_to_tf32, step));
@@ -259,7 +283,7 @@ wm_status wm_close_conv(wm_call *call, const wm_array tensors[3], bool rounds_to
         WM_TRY(wm_close_gemm(call, 0, rounds_to_tf32, step));
     }
     if (!is_wgrad && !step->problem.aligned_results && !wm_suits_stem(&step->problem))
-        wm_copy_results(&copies, tensors[2].sizes, step);
+        wm_copy_results(&copies, tensors[2].sizes, goes_to_compact(call, &step->problem), step);
     wm_add_copies(&copies);
     return WM_OK;
 }

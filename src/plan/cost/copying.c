@@ -23,8 +23,9 @@ static double saved_us(const wm_view *view, double if_rows_are_odd) {
     return !view ? 0 : view->row_stride == 1 ? 1.3e-6 : if_rows_are_odd;
 }
 
-bool wm_pays_to_copy_results(const wm_problem *p, const wm_view *d, const wm_view *c, double moved_bytes) {
-    return (double)p->groups * p->m * p->n * (saved_us(d, 4.5e-6) + saved_us(c, 2.7e-6)) >
+bool wm_pays_to_copy_results(const wm_problem *p, const wm_view *d, const wm_view *c, bool stores_bands,
+                             double moved_bytes) {
+    return (double)p->groups * p->m * p->n * ((stores_bands ? 1e-6 : saved_us(d, 4.5e-6)) + saved_us(c, 2.7e-6)) >
            0.7 + copying_us(!!d + !!c, moved_bytes);
 }
 

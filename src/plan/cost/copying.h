@@ -7,8 +7,9 @@
  * copies take TF32 from mma.sync to wgmma, `wgmma_fill` is the share of its products that are of use; else it is 0. */
 bool wm_pays_to_copy_operands(const wm_problem *p, bool a_is_odd, bool b_is_odd, double wgmma_fill, double moved_bytes);
 
-/* `d` and `c` are NULL unless they would be copied. */
-bool wm_pays_to_copy_results(const wm_problem *p, const wm_view *d, const wm_view *c, double moved_bytes);
+/* `d` and `c` are NULL unless they would be copied. A kernel that stores by conv/bands.h gains little. */
+bool wm_pays_to_copy_results(const wm_problem *p, const wm_view *d, const wm_view *c, bool stores_bands,
+                             double moved_bytes);
 
-/* Of the image of fprop or dgrad, or else its filters, whose channels end `rest` bytes into half a line. */
+/* Of the image of fprop or dgrad, or else its filters, whose channels end `rest` bytes past where TMA could stop. */
 bool wm_pays_to_pad(const wm_problem *p, bool of_image, i32 rest, bool adds_launch, double moved_bytes);

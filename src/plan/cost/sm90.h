@@ -4,7 +4,7 @@
 #include "plan/family.h"
 #include "shared/sm90_frame.h"
 
-WM_CONFIG(wm_pipeline_config, room, resident, stages, staging, box, prefetch, evict, ahead, pace);
+WM_CONFIG(wm_pipeline_config, room, resident, stages, staging, box, prefetch, evict, ahead, pace, idle);
 
 static inline wm_pipeline_config *wm_pipeline_config_of(const wm_plan *plan) {
     return (wm_pipeline_config *)&plan->config;
