@@ -63,7 +63,7 @@ static wm_compact_work work_of(const wm_problem *p, i32 tile_m, i32 tile_n, i32 
                              ceil(tiles / jobs_for(p, tiles, sms)) * wm_ceil_div(p->groups, sms)};
 }
 
-/* It is asked before the card is known, so it answers for an H200. Other cards have only slower rivals. */
+/* It is asked before a device is chosen, so it takes an H200's SMs and memory for any card's. */
 bool wm_suits_compact(const wm_problem *problem) {
     enum { SMS = 132, GB_PER_S = 4800 };
     if (declines(problem, NULL) || (problem->conv->shape.inputs < 8 && wm_suits_stem(problem)))

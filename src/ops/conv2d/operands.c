@@ -15,7 +15,7 @@ static wm_array turned(wm_array x) {
 typedef struct {
     wm_array at[2];
     bool is_padded[2]; /* if it is a copy */
-    bool has_turned_filters, is_for_hopper;
+    bool has_turned_filters;
 } operands;
 
 static bool is_odd(const operands *x, int which) {
@@ -49,10 +49,10 @@ static bool suits_im2col(const wm_conv *c, i64 tap_bytes, i32 fewest_quarters) {
 }
 
 /* Whatever the strides of its operands, which may be yet to be copied. wgmma can only transpose 16-bit types. */
-static bool may_fit_im2col(const operands *x, const wm_conv *c) {
+static bool may_fit_im2col(const operands *x, const wm_conv *c, bool is_for_hopper) {
     const i32 bytes = wm_type_bytes(x->at->view.type);
     /* wgrad multiplies whole lines, but the portable kernel is so slow there that 24 channels are enough. */
-    const bool is_wgrad = c->pass == PASS_WGRAD, has_short_strips = x->is_for_hopper && !is_wgrad;
+    const bool is_wgrad = c->pass == PASS_WGRAD, has_short_strips = is_for_hopper && !is_wgrad;
     const i64 channels = is_wgrad           ? wm_round_up(channels_of(x, 1), 16)
                          : has_short_strips ? channels_of(x, 0)
                                             : wm_tap_channels(c);
@@ -60,9 +60,11 @@ static bool may_fit_im2col(const operands *x, const wm_conv *c) {
            !is_odd(x, 1) && suits_im2col(c, channels * bytes, has_short_strips ? 1 : 2);
 }
 
-static bool fits_im2col(const operands *x, const wm_conv *c) {
+static bool fits_im2col(const operands *x, const wm_gathering *conv) {
+    const wm_conv *c = &conv->shape;
     wm_view unused;
-    return may_fit_im2col(x, c) && has_strides_for_tma(&x->at[0]) && has_strides_for_tma(&x->at[1]) &&
+    return may_fit_im2col(x, c, conv->is_for_hopper) && has_strides_for_tma(&x->at[0]) &&
+           has_strides_for_tma(&x->at[1]) &&
            (c->pass == PASS_WGRAD ? wm_pixels_as_rows(&x->at[0].view, c, false, &unused)
                                   : wm_taps_as_groups(&x->at[1].view, c, &unused));
 }
@@ -75,8 +77,7 @@ static wm_status describe_problem(const operands *x, wm_step *step) {
     const i32 bytes = wm_type_bytes(x->at->view.type);
     g->a = x->at[0].view;
     g->b = x->has_turned_filters ? wm_turned(x->at[1].view) : x->at[1].view;
-    step->conv.fits_im2col = fits_im2col(x, c);
-    step->conv.is_for_hopper = x->is_for_hopper;
+    step->conv.fits_im2col = fits_im2col(x, &step->conv);
     for (int i = 0; i < 2; i++)
         step->conv.channels[i] = channels_of(x, i);
     /* Neither a vector nor a run of wgrad's results may span two taps. */
@@ -139,13 +140,13 @@ static bool choose_copies(const wm_call *call, int32_t arch, const wm_step *step
     x.is_padded[0] = is_odd(given, 0) && !(is_stem && c->pass == PASS_FPROP);
     x.is_padded[1] = is_odd(given, 1) && !is_stem;
     if (turns_both)
-        x = (operands){{turned(given->at[1]), turned(given->at[0])}, .is_padded = {true, true}, .is_for_hopper = true};
+        x = (operands){{turned(given->at[1]), turned(given->at[0])}, .is_padded = {true, true}};
     if (needs_turning && c->pass == PASS_DGRAD && suits_im2col(c, 4 * (i64)c->outputs, 2))
         turn_filters(&x);
     const double bytes = bytes_of_copies(&x);
     const wm_conv *form = turns_both ? &twin : c;
     const double lines = (double)wm_tap_channels(form) * 4 / (double)LINE_BYTES;
-    const double fill = needs_turning && may_fit_im2col(&x, form) ? lines / ceil(lines) : 0;
+    const double fill = needs_turning && may_fit_im2col(&x, form, step->conv.is_for_hopper) ? lines / ceil(lines) : 0;
     const bool it_pays =
         p->terms.batch_invariant || wm_pays_to_copy_operands(p, is_odd(given, 0), is_odd(given, 1), fill, bytes);
     if (!wm_takes_copies(call, bytes, it_pays))
@@ -247,7 +248,8 @@ wm_status wm_close_conv(wm_call *call, const wm_array given[3], bool rounds_to_t
     if (step->conv.shape.pass != PASS_DGRAD)
         skip_pixels(&step->conv.shape, &tensors[is_wgrad]);
     int32_t card;
-    operands x = {{tensors[0], tensors[1]}, .is_for_hopper = wm_arch_of_call(call, &card) == WM_OK && card == 90};
+    step->conv.is_for_hopper = wm_arch_of_call(call, &card) == WM_OK && card == 90;
+    operands x = {.at = {tensors[0], tensors[1]}};
     g->d = tensors[2].view;
     WM_TRY(describe_problem(&x, step));
     WM_TRY(wm_close_gemm(call, 0, rounds_to_tf32, step));
@@ -268,7 +270,7 @@ wm_status wm_close_conv(wm_call *call, const wm_array given[3], bool rounds_to_t
     }
     const int64_t first_choice_bytes = call->scratch_bytes + (int64_t)bytes_of_copies(&x);
     if (arch == 90 && step->conv.shape.pass != PASS_WGRAD && wm_may_be_copied(step->problem.a.type) &&
-        may_fit_im2col(&x, &step->conv.shape) && !wm_suits_stem(&step->problem) &&
+        may_fit_im2col(&x, &step->conv.shape, step->conv.is_for_hopper) && !wm_suits_stem(&step->problem) &&
         !goes_to_compact(call, &step->problem))
         choose_padding(call, step, &x);
     wm_copies copies;
