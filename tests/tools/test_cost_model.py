@@ -18,10 +18,11 @@ def replay(operations):
     return sweeps, sweeps.shipped_estimates()
 
 
-@pytest.mark.parametrize(("operations", "shapes"), [("fp8", 600), ("gemm", 650), ("conv", 200)])
+@pytest.mark.parametrize(("operations", "shapes"), [("fp8", 600), ("gemm", 700), ("conv", 200)])
 def test_choices_stay_near_the_fastest_measured_plan(operations, shapes):
     sweeps, estimates = replay(operations)
-    regrets = sweeps.regrets(estimates, sweeps.timed)[~sweeps.is_short]
+    counted = ~sweeps.is_short | [shape.get("order") == "nn" for shape in sweeps.shapes]
+    regrets = sweeps.regrets(estimates, sweeps.timed)[counted]
     assert len(regrets) > shapes
     assert regrets.mean() < 0.015
     assert regrets.max() < 0.2
