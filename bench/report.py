@@ -74,8 +74,9 @@ def print_tables(results):
         means = "Speed-up", "", mean_ratio(results["mqa"], "DeepGEMM")
         table("mqa, in microseconds", ["Case", "Warpmill", "DeepGEMM"], [*rows, means])
     if "portable" in results:
-        rows = [(c["case"], c["us"]["portable"], c["us"]["Warpmill"], best_peer(c)) for c in results["portable"]]
-        table("The portable kernel, in microseconds", ["Case", "Portable", "Hopper's own", "Best peer"], rows)
+        columns = "portable", "mma.sync", "Warpmill"
+        rows = [(c["case"], *(time_of(c, name) or "" for name in columns), best_peer(c)) for c in results["portable"]]
+        table("The portable kernel, in microseconds", ["Case", *columns, "Best peer"], rows)
     if "sizes_of_m" in results:
         table("Cliffs", ["N x K", "Sizes of M", "Largest ratio", "Where"], map(worst_cliff, results["sizes_of_m"]))
     for name in "cold_compile", "first_call":

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import contenders
 import conv_problems
+import cublas_mma
 import gemm_contenders
 import mqa_problems
 import torch
@@ -155,6 +156,9 @@ def portable():
         problem = make(shape)
         plan = next(plan.name for plan in problem.plans(arch="sm_90a:sm_100a") if plan.name.startswith("portable"))
         calls = {"portable": problem.warpmill(plan=plan), "Warpmill": problem.warpmill()} | rivals.peers(problem)
+        if isinstance(shape, GemmShape):
+            kernel, call = cublas_mma.fastest(problem)
+            calls[f"mma.sync: {kernel}"] = call
         contenders.check_agreement(problem, calls)
         yield {"case": str(shape), "plan": plan, "bytes": shape.least_bytes, "us": race(calls, problem.copies)}
 
