@@ -70,6 +70,24 @@ static double adding_ns(const wm_plan *plan, bool is_plain) {
                     : 2500 + bytes / 2500;
 }
 
+/* Streamers that cut tiles at different places no longer read the same operands at the same time. */
+static bool is_scattered(const wm_plan *plan) { return plan->streamers && plan->streamers % plan->streamed_tiles; }
+
+/* Each of their tiles then goes to memory for an operand that L2 cannot hold. */
+static double reread_bytes(double operand_bytes, i32 readers) {
+    return operand_bytes * (readers - 1) * fmin(1, fmax(0, operand_bytes / 2e7 - 0.5));
+}
+
+static double memory_bytes(const wm_problem *p, const wm_plan *plan, double tiles) {
+    if (!is_scattered(plan))
+        return wm_least_bytes(p);
+    const wm_config *c = &plan->config;
+    const double depth = plan->streamed_tiles / tiles * p->groups * p->k;
+    return wm_least_bytes(p) +
+           reread_bytes(wm_bytes_of(p->a, depth * p->m) / wm_repeats(p, true), wm_ceil_div(p->n, c->tile_n)) +
+           reread_bytes(wm_bytes_of(p->b, depth * p->n) / wm_repeats(p, false), wm_ceil_div(p->m, c->tile_m));
+}
+
 void wm_portable_estimate(const wm_problem *p, const wm_device *device, i32 resident, wm_plan *plan) {
     const wm_config *c = &plan->config;
     const wm_portable_spec *spec = (const wm_portable_spec *)plan->spec.values;
@@ -90,9 +108,8 @@ void wm_portable_estimate(const wm_problem *p, const wm_device *device, i32 resi
         wm_overlap(per_sm * (block_strips * strip.busy_ns + store_ns),
                    waves * (block_strips * strip.alone_ns + 2 * store_ns + (is_plain ? 600 : 1200) * block_tiles),
                    is_plain && resident == 1 ? 0 : 0.2);
-    const double memory_ns = 1.1 * wm_least_bytes(p) / device->memory_gb_per_s;
-    /* Streamers that cut tiles at different places no longer read the same operands at the same time. */
-    const double scatter = plan->streamers && plan->streamers % plan->streamed_tiles ? 1.06 : 1;
+    const double memory_ns = 1.1 * memory_bytes(p, plan, tiles) / device->memory_gb_per_s;
+    const double scatter = is_scattered(plan) ? 1.06 : 1;
     plan->estimated_us = (1800 + scatter * wm_overlap(sm_ns, memory_ns, 0.2) + adding_ns(plan, is_plain)) / 1e3;
     plan->reason = memory_ns > sm_ns ? "bound by memory" : "bound by the SMs";
 }
