@@ -113,9 +113,10 @@ WM_CONSTEXPR i32 wm_consumer_registers(wm_pipeline_spec spec, wm_sm90_frame s) {
         return sums + 72; /* It also holds a strip of a, widened. */
     if (wm_is_fp8(spec.b_type))
         return (s.pieces + 1) * sums + other;
+    const bool is_tight = sums > 96 || (spec.pass == PASS_DGRAD && spec.has_alpha && s.consumers == 3 && sums == 64);
     const bool has_long_formula =
         !spec.splits_k && ((spec.pass && !spec.aligned_results && spec.c_type && spec.bias_type) ||
-                           (spec.activation > ACT_LEAKY_RELU && !spec.staging && !spec.gate && sums > 96));
+                           (spec.activation > ACT_LEAKY_RELU && !spec.staging && !spec.gate && is_tight));
     return sums + s.defers_stores * sums / 2 + other + (has_long_formula ? 16 : 0) +
            (spec.scaling == SCALING_ROWS && !spec.splits_k ? 8 : 0) +
            (spec.gate_form == GATE_GRADIENT && sums <= 64 ? 32 : 0);

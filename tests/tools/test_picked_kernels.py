@@ -151,6 +151,7 @@ HUNGRY_SHAPES = [
     "conv2d-wgrad --batch 32 --channels 45 --size 56 --k 13 --filter 3 --padding 1 --a-type fp16 --bias --accumulate",
     "conv2d-fprop --batch 21 --channels 6 --size 85 --k 81 --filter 3 --padding 1 --a-type fp16 --bias --accumulate",
     "conv2d-fprop --batch 28 --channels 8 --size 26 --k 40 --filter 3 --padding 1 --activation gelu --alpha",
+    "conv2d-dgrad --batch 3 --channels 128 --size 100 --k 296 --filter 3 --a-type tf32 --activation silu --alpha",
     "moe --groups 40 --top-k 2 --m 1668 --n 896 --k 640 --activation gelu",
     "moe --groups 24 --top-k 8 --m 12 --n 512 --k 2432 --b-format nvfp4 --bias --bias-type fp32 --activation gelu",
 ]
