@@ -17,6 +17,8 @@ SHAPES = {
 _FULL = {"alpha": 0.5, "beta": -2, "bias": True}
 FEATURES = {
     "pointwise": Case((2, 64, 9, 30), (128, 1, 1), dtype=BF16),
+    "pointwise_tf32": Case((2, 37, 9, 30), (72, 1, 1), dtype=FP32, tf32=True),
+    "pointwise_fp64": Case((2, 12, 9, 30), (21, 1, 1), dtype=FP64, c="own", **_FULL),
     "skipped_pixels": Case((3, 11, 17, 14), (28, 1, 1), (2, 3), form="misaligned"),
     "skipped_rows": Case((3, 64, 17, 14), (72, 1, 3), (3, 2), (0, 1), form="cropped"),
     "channels_16": Case((2, 16, 11, 12), (16, 5, 5), 1, 2, form="sliced"),

@@ -201,8 +201,8 @@ static bool may_become_gemm(const wm_call *call, const wm_step *step) {
         if (x->taps > 1 || x->stride > 1 || x->padding)
             return false;
     int32_t arch;
-    return !step->conv.fits_im2col && p->b.bits <= 16 && !p->terms.batch_invariant && !wm_is_empty(p) && p->k &&
-           !wm_suits_stem(p) && !(wm_may_beat_gemm(p) && goes_to_compact(call, p)) && call->copying != COPY_NEVER &&
+    return !step->conv.fits_im2col && !p->terms.batch_invariant && !wm_is_empty(p) && p->k && !wm_suits_stem(p) &&
+           !(wm_may_beat_gemm(p) && goes_to_compact(call, p)) && call->copying != COPY_NEVER &&
            wm_arch_of_call(call, &arch) == WM_OK && arch;
 }
 
