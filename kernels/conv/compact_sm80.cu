@@ -2,7 +2,7 @@
  *
  * Each warp takes tiles of its own, and loads their pixels straight into registers: L1 serves the windows' repeats. The
  * order of K does not matter as long as both operands agree, so a lane takes one run of each strip. */
-#include "conv/bands.h"
+#include "parts/bands.h"
 #include "ptx/control.h"
 #include "ptx/copy.h"
 #include "ptx/mma.h"

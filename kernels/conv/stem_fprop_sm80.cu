@@ -3,6 +3,7 @@
  *
  * The order of K does not matter as long as both operands agree: a lane has taps lane % 4, and 4, 8 and 12 further. */
 #include "conv/patches.h"
+#include "parts/bands.h"
 
 enum { STRIP_BYTES = 16 * STEM_FILTERS * 2 };
 
@@ -81,17 +82,24 @@ WM_INLINE void multiply_rows(u32 memory, u32 patch, const wm_gemm_params *p, con
 WM_INLINE void store_rows(const wm_gemm_params *p, wm_pixel first, i32 first_filter, const warp_sums *sums) {
     const wm_axis *axes = p->conv.shape.axes;
     WM_UNROLL
-    for (i32 i = 0; i < 8; i++) {
-        const i32 scan = first.down + i / 4, row = first.across + lane_index() / 4 + i / 2 % 2 * 8,
-                  col = first_filter + i % 2 * 32 + lane_index() % 4 * 8;
-        const wm_place at = {first.outer, row, col,
-                             scan < axes[DOWN].output && row < axes[ACROSS].output ? p->schedule.n - col : 0, scan};
-        float v[8];
+    for (i32 i = 0; i < 4; i++) {
+        const wm_place corner = {first.outer, first.across + i % 2 * 8, first_filter, p->schedule.n - first_filter,
+                                 first.down + i / 2};
+        const i32 rows = corner.scan < axes[DOWN].output ? axes[ACROSS].output - corner.row : 0, row = lane_index() / 4;
+        float words[LINE_WORDS];
         WM_UNROLL
-        for (i32 j = 0; j < 8; j++)
-            v[j] = sums->at[i / 4][i % 2 * 4 + j / 2][i / 2 % 2 * 2 + j % 2];
-        add_extras_to_run(p, factors_of(p), at, v, 8);
-        write_run(&p->d, at, v, 8);
+        for (i32 band = 0, col = lane_index() % 4 * 8; band < 2; band++, col += 32) {
+            const wm_place at = {corner.group, corner.row + row, corner.col + col, row < rows ? corner.valid - col : 0,
+                                 corner.scan};
+            float v[8];
+            WM_UNROLL
+            for (i32 j = 0; j < 8; j++)
+                v[j] = sums->at[i / 2][band * 4 + j / 2][i % 2 * 2 + j % 2];
+            add_extras_to_run(p, factors_of(p), at, v, 8);
+            write_or_keep_run(&p->d, at, v, words + band * 4);
+        }
+        if (keeps_runs(&p->d))
+            write_lines(&p->d, corner, rows, words, 8);
     }
 }
 

@@ -1,6 +1,7 @@
 /* GEMM whose K is at most 64: LoRA's second half. It is bound by writing d, or by reading b if there are few rows.
  *
  * Each warp keeps its columns of b in registers and goes down the tile 16 rows at a time. Warps share nothing. */
+#include "parts/bands.h"
 #include "parts/fragments.h"
 #include "shared/gaps.h"
 
@@ -44,6 +45,7 @@ WM_INLINE void multiply_rows(const wm_gemm_params *p, factors f, wm_tile tile, i
     WM_UNROLL
     for (i32 i = 0; i < BANDS * 2; i++)
         added[i / 2][i % 2] = read_addends(p, run_in_tile(p, tile, row + i % 2 * 8, col + i / 2 * BAND_COLS), 8);
+    float words[2][LINE_WORDS] = {};
     WM_UNROLL
     for (i32 band = 0; band < BANDS; band++) {
         float sums[4][4] = {};
@@ -57,7 +59,12 @@ WM_INLINE void multiply_rows(const wm_gemm_params *p, factors f, wm_tile tile, i
             for (i32 i = 0; i < 8; i++)
                 v[i] = sums[i / 2][half * 2 + i % 2];
             apply_formula(f, &added[band][half], v, 8);
-            write_run(&p->d, run_in_tile(p, tile, row + half * 8, col + band * BAND_COLS), v, 8);
+            write_or_keep_run(&p->d, run_in_tile(p, tile, row + half * 8, col + band * BAND_COLS), v,
+                              words[half] + band % 2 * 4);
+            wm_place corner = run_in_tile(p, tile, top + half * 8, left + band / 2 * LINE_VALUES);
+            corner.valid = wm_min(corner.valid, (band % 2 + 1) * BAND_COLS);
+            if (keeps_runs(&p->d) && (band % 2 || band == BANDS - 1))
+                write_lines(&p->d, corner, tile.rows - top - half * 8, words[half], 8);
         }
     }
 }

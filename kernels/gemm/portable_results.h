@@ -52,7 +52,7 @@ WM_INLINE void finish_pairs(const wm_gemm_params *p, wm_tile tile, const warp_su
         pairs[n] = pair_of(sums, first + n);
         const wm_place at = run_in_tile(p, tile, pairs[n].row, pairs[n].col);
         if constexpr (IS_FP64)
-            add_extras_to_fp64_run(p, at, pairs[n].wide);
+            add_extras_to_fp64_run(p, at, pairs[n].wide, 2);
         else
             add_extras_to_run(p, factors_of(p), at, pairs[n].v, 2);
     }
@@ -128,8 +128,8 @@ WM_INLINE void store_part(const wm_gemm_params *p, i32 slot, i32 row, i32 col, c
 
 /* If d's rows are not vectors, each store of a run's values would write only a part of every sector. */
 WM_INLINE bool stores_singly(const wm_gemm_params *p, wm_tile tile) {
-    return !RUNS_ARE_ALIGNED && !IS_FP64 && !SPEC.splits_k && !PASS && !(SPEC.streams && tile.slot) &&
-           !p->d.is_vector && p->d.col_stride == 1;
+    return !RUNS_ARE_ALIGNED && !SPEC.splits_k && !PASS && !(SPEC.streams && tile.slot) && !p->d.is_vector &&
+           p->d.col_stride == 1;
 }
 
 /* Neighbouring lanes have neighbouring values. As in finish_pairs, a few of c are read first. */
@@ -141,15 +141,26 @@ WM_INLINE void store_singly(const wm_gemm_params *p, wm_tile tile, u32 memory) {
     WM_ROLLED
     for (i32 top = first; top < rows; top += AT_ONCE * ROWS_APART) {
         float v[AT_ONCE];
+        double wide[AT_ONCE];
         WM_UNROLL
-        for (i32 i = 0; i < AT_ONCE; i++) {
-            v[i] = wm_float(shared_load(sum_address(memory, top + i * ROWS_APART, col)));
-            add_extras_to_run(p, factors_of(p), run_in_tile(p, tile, top + i * ROWS_APART, col), &v[i], 1);
+        for (i32 i = 0, row = top; i < AT_ONCE; i++, row += ROWS_APART) {
+            if constexpr (IS_FP64) {
+                wide[i] = double_of(shared_load_2(sum_address(memory, row, col)));
+                add_extras_to_fp64_run(p, run_in_tile(p, tile, row, col), &wide[i], 1);
+            } else {
+                v[i] = wm_float(shared_load(sum_address(memory, row, col)));
+                add_extras_to_run(p, factors_of(p), run_in_tile(p, tile, row, col), &v[i], 1);
+            }
         }
         WM_UNROLL
-        for (i32 i = 0; i < AT_ONCE; i++, offset += ROWS_APART * p->d.row_stride)
-            if (top + i * ROWS_APART < rows)
+        for (i32 i = 0; i < AT_ONCE; i++, offset += ROWS_APART * p->d.row_stride) {
+            if (top + i * ROWS_APART >= rows)
+                continue;
+            if constexpr (IS_FP64)
+                ((double *)p->d.data)[offset] = wide[i];
+            else
                 wm_store(p->d.data, offset, D_TYPE, v[i]);
+        }
     }
 }
 

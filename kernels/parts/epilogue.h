@@ -3,8 +3,8 @@
  * A warp's sums are fragments of 16 x 8, four values to a lane: value i of a fragment is in row lane / 4 + i / 2 * 8
  * and column lane % 4 * 2 + i % 2. In the skinny kernel those rows are columns of d, and the columns rows. */
 #pragma once
+#include "parts/bands.h"
 #include "parts/pipeline.h"
-#include "parts/results.h"
 #include "ptx/copy.h"
 
 enum { LOADED_AT_ONCE = RUNS_ARE_ALIGNED && !(C_TYPE && BIAS_TYPE) ? 32 : 16 };
@@ -76,8 +76,32 @@ WM_INLINE void add_extras(const wm_gemm_params *p, wm_tile tile, i32 top, float 
     }
 }
 
-/* For any type and strides of d. */
+WM_INLINE void store_lines(const wm_gemm_params *p, wm_tile tile, i32 top, const float *v) {
+    const i32 cols = uniform(wm_min(p->schedule.n - tile.col, PIECE_COLS)), rows = uniform(tile.rows - top);
+    WM_UNROLL
+    for (i32 left = 0; left < PIECE_COLS; left += LINE_VALUES) {
+        WM_UNROLL
+        for (i32 row = 0; row < 16; row += 8) {
+            float words[LINE_WORDS];
+            WM_UNROLL
+            for (i32 i = 0; i < LINE_WORDS; i++) {
+                const i32 at = left / 2 + row / 4 + (HAS_PAIRS ? i * 4 : i / 2 * 4 + i % 2);
+                words[i] = at >= SUMS ? 0 : HAS_PAIRS ? pair_as_word(v + at) : v[at];
+            }
+            if (left < cols && row < rows)
+                write_lines(&p->d, {tile.group, tile.row + top + row, tile.col + left, cols - left}, rows - row, words,
+                            2);
+        }
+    }
+}
+
+/* For any type and strides of d. In 32 bits, pairs that are vectors fill sectors as they are. */
 WM_INLINE void store_directly(const wm_gemm_params *p, wm_tile tile, i32 top, const float *v) {
+    if constexpr (!RUNS_ARE_ALIGNED && !PASS && !IS_SKINNY && !SUMS_SQUARES)
+        if (uniform(trades_pairs(&p->d) && (HAS_PAIRS || !p->d.is_vector))) {
+            store_lines(p, tile, top, v);
+            return;
+        }
     WM_UNROLL
     for (i32 i = 0; i < SUMS; i += RUN)
         write_run(&p->d, run_of(p, tile, top, i), v + i, RUN);

@@ -37,7 +37,7 @@ WM_CONSTEXPR wm_portable_frame wm_portable_frame_of(wm_portable_spec spec) {
     /* Copying item by item takes more addresses. */
     const i32 most = (spec.product || spec.b_type == TYPE_INT8) && (spec.a_by_threads || spec.b_by_threads) ? 2 : 3;
     s.resident = s.registers > 255 ? 0 : wm_min(most, 2048 / spec.warps / wm_round_up(s.registers, 8));
-    const bool keeps_sums = s.stores_from_registers && (spec.aligned_results || spec.b_type == TYPE_FP64);
+    const bool keeps_sums = s.stores_from_registers && spec.aligned_results;
     s.shared_bytes = wm_max(spec.stages * s.stage_bytes, keeps_sums ? 0 : spec.tile_m * s.sums_pitch * s.sum_bytes);
     return s;
 }

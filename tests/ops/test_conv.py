@@ -109,6 +109,13 @@ def test_the_compact_kernel_on_odd_pixels(which, tile):
         Problem(case, which, "cuda", True).run(plan=f"compact:{tile}")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("formula", [{}, {"c": "out", "beta": 2, "bias": True}], ids=["plain", "formula"])
+def test_a_stems_results_that_start_anywhere(formula):
+    for outputs, form in itertools.product((1, 2, 33, 63, 64, 65, 132), ("dense", "sliced", "misaligned", "nchw")):
+        Problem(Case((2, 5, 11, 27), (outputs, 3, 2), d_form=form, **formula), "fprop", "cuda", True).run(plan="stem")
+
+
 @pytest.mark.parametrize("which", PASSES[:2])
 def test_a_short_tap_leaves_quarters_of_its_strip_idle(which):
     def plan(channels, **settings):
@@ -120,6 +127,15 @@ def test_a_short_tap_leaves_quarters_of_its_strip_idle(which):
     assert plan(32, plan="broad:64x64,idle=1").endswith("idle=1")
     with pytest.raises(NotImplementedError, match="only quarters that the taps of an fprop or dgrad leave empty"):
         plan(40, plan="broad:64x64,idle=2")
+
+
+@pytest.mark.parametrize(("dtype", "tf32"), [(FP32, True), (FP32, False), (torch.float64, False)], ids=str)
+def test_a_wgrad_of_single_pixels_is_a_gemm(dtype, tf32):
+    x, y = (torch.empty(12, 14, 11, channels, dtype=dtype) for channels in (384, 96))
+    operands = x.permute(0, 3, 1, 2), (96, 384, 1, 1), y.permute(0, 3, 1, 2)
+    of_wgrad = warpmill.plans(warpmill.conv2d_wgrad, *operands, tf32=tf32, arch="sm_90a")
+    of_gemm = warpmill.plans(warpmill.gemm, y.view(-1, 96).T, x.view(-1, 384), tf32=tf32, arch="sm_90a")
+    assert of_wgrad == of_gemm
 
 
 def test_pixels_that_a_stride_skips_are_not_copied():

@@ -1,5 +1,7 @@
 """Results of gemm, segment_gemm and k_grouped_gemm, on the CPU and on the GPU, by both oracles."""
 
+import itertools
+
 import gemm_cases
 import pytest
 import torch
@@ -133,9 +135,33 @@ def test_fp32_segments_whose_k_is_split():
 
 
 @pytest.mark.gpu
-def test_results_whose_rows_are_not_vectors():
-    case = Case("batch", (70,) * 2, 137, 47, FP32, a_form="plain", b_form="plain", d_form="misaligned")
+@pytest.mark.parametrize("dtype", [FP32, FP64], ids=str)
+@pytest.mark.parametrize("formula", [{}, {"alpha": 0.5, "beta": 2}], ids=["plain", "formula"])
+def test_results_whose_rows_are_not_vectors(dtype, formula):
+    case = Case("batch", (70,) * 2, 137, 47, dtype, a_form="plain", b_form="plain", d_form="odd_pitch", **formula)
     Problem(case, "cuda", exact=True).run(plan="portable:64x64")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("dtype", "plan"),
+    [
+        (BF16, "broad:128x256"),
+        (FP16, "broad:64x96"),
+        (BF16, "broad:16x64"),
+        (BF16, "broad:64x32"),
+        (FP32, "broad:128x176"),
+        (FP32, "broad:8x128"),
+        (BF16, "expand:32x128,warps=4"),
+        (FP16, "expand:16x256,warps=4"),
+    ],
+    ids=str,
+)
+def test_lines_of_results_that_start_anywhere(dtype, plan):
+    """They end at each place around a word, a line and a tile."""
+    for n, form in itertools.product((1, 2, 3, 62, 63, 64, 65, 66, 97, 258, 321), ("odd_pitch", "transposed")):
+        Problem(Case("dense", (77,), n, 64, dtype, tf32=dtype == FP32, d_form=form), "cuda", exact=True).run(plan=plan)
 
 
 @pytest.mark.parametrize(
@@ -147,6 +173,25 @@ def test_thin_odd_and_tiny_calls_are_one_launch(dtype, m, n, k):
     a, b = torch.empty(m, k, dtype=dtype), torch.empty(n, k, dtype=dtype).T
     plan = warpmill.plans(warpmill.gemm, a, b, tf32=dtype == FP32, arch="sm_90a")[0]
     assert (plan.name.split(":")[0], plan.workspace_bytes) == ("shrink", 0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "k"), [(BF16, 2048, 50257, 768), (BF16, 685, 994, 24), (FP32, 1967, 893, 55)], ids=str
+)
+def test_odd_results_and_short_tf32_are_not_copied(dtype, m, n, k):
+    a, b = torch.empty(m, k, dtype=dtype), torch.empty(n, k, dtype=dtype).T
+    assert warpmill.plans(warpmill.gemm, a, b, tf32=dtype == FP32, arch="sm_90a")[0].workspace_bytes == 0
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(34, 3584, 10112), (33, 4472, 13322), (34, 2256, 13088)])
+def test_a_few_dozen_rows_of_fp64_read_large_weights_once(m, n, k):
+    a, b = torch.empty(m, k, dtype=FP64), torch.empty(n, k, dtype=FP64).T
+    assert warpmill.plans(warpmill.gemm, a, b, arch="sm_90a")[0].name.startswith("portable:64x64")
+
+
+def test_no_block_of_a_split_is_left_without_a_strip():
+    a, b = torch.empty(40, 90, dtype=FP32), torch.empty(90, 40, dtype=FP32)
+    assert {plan.cluster_blocks for plan in warpmill.plans(warpmill.gemm, a, b, arch="sm_90a")} == {1, 2}
 
 
 def test_int8_is_exact_and_saturates(device):

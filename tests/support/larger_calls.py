@@ -67,6 +67,11 @@ def _few_channels(inputs, outputs, plans, device):
     return both_passes, plans
 
 
+def _odd_stem(inputs, outputs, device):
+    x, w = (_normal(device, *shape, inputs).permute(0, 3, 1, 2) for shape in ((2, 13, 9), (outputs, 3, 3)))
+    return functools.partial(warpmill.conv2d, x, w), ["stem"]
+
+
 def _layer(kind, tokens, device, plans=()):
     x, logits = _normal(device, tokens, 512), _normal(device, tokens, 16)
     w1, w2 = _weights(device, kind, 16, 512, 512), _weights(device, kind, 16, 512, 256)
@@ -85,6 +90,9 @@ LARGER_CALLS = {
     "fp64": functools.partial(_gemm, torch.float64, 131, 139, 403, plans=["portable:64x64,split=2"]),
     "tf32_copied": functools.partial(_gemm, FP32, 1024, 1024, 1024, tf32=True),
     "bf16_copied": functools.partial(_gemm, BF16, 1023, 1021, 1019),
+    "odd_results": functools.partial(_gemm, BF16, 77, 131, 40, plans=["broad:64x128", "expand:32x256,warps=4"]),
+    "odd_tf32_results": functools.partial(_gemm, FP32, 1021, 1023, 1024, tf32=True),
+    "odd_stem": functools.partial(_odd_stem, 5, 67),
     "int8_linear": functools.partial(_linear, "int8", 150),
     "direct_linear": functools.partial(_linear, "mxfp4", 5),
     "zeroed_padding": _padded,

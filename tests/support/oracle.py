@@ -89,7 +89,7 @@ def lay_out_rows(layout, rows, random, capacity=0, ids=None):
 def guarded(shape, dtype, device, form="aligned"):
     """A guard band of all-ones bits, and an output inside it."""
     *lead, m, n = shape
-    pitch = ceil_div(n, 8) * 8 + 2 * GUARD
+    pitch = ceil_div(n, 8) * 8 + 2 * GUARD + (form == "odd_pitch")
     whole = (*lead, pitch, m + 2 * GUARD) if form == "transposed" else (*lead, m + 2 * GUARD, pitch)
     band = torch.empty(whole, dtype=dtype, device=device)
     bits(band).fill_(-1)

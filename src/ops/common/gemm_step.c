@@ -222,10 +222,11 @@ static void copy_operands(wm_copies *copies, wm_step *step) {
 void wm_repack_gemm(wm_call *call) {
     wm_step *step = &call->steps[call->count - 1];
     const wm_problem *p = &step->problem;
+    const wm_gemm_params *g = &step->params.gemm;
     wm_copies copies;
     wm_start_copies(call, &copies);
     copy_operands(&copies, step);
     if (wm_is_dense(p->layout))
-        wm_copy_results(&copies, (i32[]){p->groups, 1, p->m, p->n}, false, step);
+        wm_copy_results(&copies, (i32[]){p->groups, 1, p->m, p->n}, g->d.col_stride == 1 && !g->c.type, step);
     wm_add_copies(&copies);
 }

@@ -1,4 +1,4 @@
-/* The constants are from timing about 70 calls both ways, most on an H100. Times are in microseconds. */
+/* The constants are from timing some hundreds of calls both ways, on an H100 and an H200. Times are in microseconds. */
 #include "plan/cost/copying.h"
 
 static double copying_us(i32 launches, double bytes) { return 1.4 * launches + bytes / 1.6e6; }
@@ -12,10 +12,14 @@ bool wm_pays_to_copy_operands(const wm_problem *p, bool a_is_odd, bool b_is_odd,
     /* The shrink and expand kernels load odd rows at half the cost. Only the broad kernel waits for each strip. */
     const bool is_narrow = wm_min(p->group_rows, p->n) <= 32;
     const bool is_thin = !p->conv && (p->b.bits == 16 ? is_narrow || depth <= 64 : p->b.type == TYPE_TF32 && is_narrow);
-    const double waits_us =
-        loads > 0 && !is_thin && !p->conv ? fmin(4, 0.4 * wm_bytes_of(p->b, depth) / (double)LINE_BYTES) : 0;
-    const double products_us = wgmma_fill > 0 ? 1 + rows * p->n * depth * 9e-9 * (2 - 1 / wgmma_fill) : 0;
-    return loads * (is_thin ? 0.9e-6 : 1.6e-6) + waits_us + products_us > copying_us(1, moved_bytes);
+    const double strips = wm_bytes_of(p->b, depth) / (double)LINE_BYTES;
+    const double waits_us = loads > 0 && !is_thin && !p->conv ? fmin(4, 0.4 * strips + (p->b.bits == 16) * 0.5) : 0;
+    /* In a GEMM the portable kernel copies odd words as it multiplies, and the stores hide its first two strips. */
+    const bool is_tf32_gemm = wgmma_fill > 0 && !p->conv;
+    const double slow_depth = is_tf32_gemm ? fmax(0, depth - 64) : depth;
+    const double products_us = wgmma_fill > 0 ? 1 + rows * p->n * slow_depth * 9e-9 * (2 - 1 / wgmma_fill) : 0;
+    const double loads_us = is_tf32_gemm ? 0 : loads * (is_thin ? 0.9e-6 : 1.6e-6);
+    return loads_us + waits_us + products_us > copying_us(1, moved_bytes);
 }
 
 /* Eight lanes of a fragment have one column, so a matrix whose rows are adjacent is nearly as fast as its copy. */

@@ -7,7 +7,7 @@
  * copies take TF32 from mma.sync to wgmma, `wgmma_fill` is the share of its products that are of use; else it is 0. */
 bool wm_pays_to_copy_operands(const wm_problem *p, bool a_is_odd, bool b_is_odd, double wgmma_fill, double moved_bytes);
 
-/* `d` and `c` are NULL unless they would be copied. A kernel that stores by conv/bands.h gains little. */
+/* `d` and `c` are NULL unless they would be copied. A kernel that stores by parts/bands.h gains little. */
 bool wm_pays_to_copy_results(const wm_problem *p, const wm_view *d, const wm_view *c, bool stores_bands,
                              double moved_bytes);
 

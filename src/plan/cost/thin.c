@@ -113,10 +113,23 @@ wm_estimate wm_thin_formula(const wm_problem *p, const wm_device *device, const 
     return estimate;
 }
 
+/* The sweeps have no unaligned results. This is fitted to 270 plans of the expand kernel on an H200: a warp's lines,
+ * and an SM's. */
+static double odd_results_us(const wm_problem *p, const wm_device *device, const wm_plan *plan) {
+    const wm_thin_spec *spec = (const wm_thin_spec *)plan->spec.values;
+    if (spec->shrinks || p->aligned_results)
+        return 0;
+    const i32 warp_cols = spec->tile_n / spec->warps, down = wm_ceil_div(p->group_rows, spec->tile_m);
+    const double per_sm = ceil((double)p->groups * down * wm_ceil_div(p->n, spec->tile_n) / device->sms);
+    const double lines = ceil(p->group_rows / 16.0 / down) * wm_ceil_div(warp_cols, 64);
+    return lines * (0.35 * ceil(per_sm / 4) + 0.025 * per_sm * wm_min(spec->warps, wm_ceil_div(p->n, warp_cols)));
+}
+
 void wm_thin_estimate(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
     const bool is_short = wm_is_short_call(problem, device);
     const wm_estimate estimate = wm_thin_formula(problem, device, &WEIGHTS[is_short], plan);
     plan->estimated_us =
         estimate.microseconds * wm_correction(is_short ? SHORT_THIN_NETWORK : THIN_NETWORK, estimate.traits);
+    plan->estimated_us += odd_results_us(problem, device, plan);
     plan->reason = estimate.is_memory_bound ? "bound by memory" : "bound by the SMs";
 }
