@@ -18,7 +18,7 @@ E4M3 = torch.float8_e4m3fn
 TYPES = {
     "bf16": (torch.bfloat16, torch.bfloat16, 2**-7),
     "fp16": (torch.float16, torch.float16, 2**-9),
-    "tf32": (torch.float32, torch.float32, 2**-8),
+    "tf32": (torch.float32, torch.float32, 2**-10),
     "fp32": (torch.float32, torch.float32, 2**-13),
     "fp64": (torch.float64, torch.float64, 2**-40),
     "int8": (torch.int8, torch.int32, 0),
@@ -87,6 +87,13 @@ class Draw:
         wide = torch.float32 if self.dtype == E4M3 else self.dtype
         return torch.randn(shape, dtype=wide, device=self.device).to(self.dtype)
 
+    def factor(self, operand):
+        """In FP64, as it is multiplied. With a short K, TF32's rounding can be far larger than a sum that cancels."""
+        if self.type != "tf32":
+            return operand.double()
+        mantissa, exponent = torch.frexp(operand.double())
+        return (mantissa * 2**11).round() * torch.exp2(exponent.double() - 11)
+
     def matrices(self, *shape, order="n"):
         """Some are views into wider rows, and in an odd case those may start anywhere."""
         if order == "t":
@@ -115,11 +122,10 @@ def _gemm(draw, batch=()):
     d, sizes = draw.result(*batch, m, n), "x".join(map(str, (*batch, m, n, k))) + f" {order}"
     if draw.type == "int8" or draw.random.random() < 0.8:
         peer = functools.partial(torch._int_mm if draw.type == "int8" else torch.matmul, a, b)
-        return Call(sizes, warpmill.gemm, (a, b), d, [peer], lambda: a.double() @ b.double())
+        return Call(sizes, warpmill.gemm, (a, b), d, [peer], lambda: draw.factor(a) @ draw.factor(b))
     c, add = draw.values(*d.shape), torch.baddbmm if batch else torch.addmm
-    return Call(
-        sizes + " + c", warpmill.gemm, (a, b), d, [lambda: add(c, a, b)], lambda: a.double() @ b.double() + c, {"c": c}
-    )
+    peer, exact = lambda: add(c, a, b), lambda: draw.factor(a) @ draw.factor(b) + c
+    return Call(sizes + " + c", warpmill.gemm, (a, b), d, [peer], exact, {"c": c})
 
 
 def _batched(draw):
@@ -159,8 +165,8 @@ def _one_by_one(a, b, d):
     return lambda: [torch.mm(left, right, out=out) for left, right, out in zip(a, b, d, strict=True)]
 
 
-def _exact_products(a, b):
-    return lambda: [left.double() @ right.double() for left, right in zip(a, b, strict=True)]
+def _exact_products(draw, a, b):
+    return lambda: [draw.factor(left) @ draw.factor(right) for left, right in zip(a, b, strict=True)]
 
 
 def _segments(draw, as_lists=False):
@@ -174,7 +180,7 @@ def _segments(draw, as_lists=False):
     if draw.type == "bf16" and not draw.is_odd:  # For any other, it reads the offsets on the host, or refuses.
         peers.append(functools.partial(torch._grouped_mm, x, w, offs=offsets[1:]))
     ours = (warpmill.grouped_gemm, (a, b), parts) if as_lists else (warpmill.segment_gemm, (x, w, offsets), d)
-    return Call(f"{groups} of about {m}x{n}x{k} {order}", *ours, peers, _exact_products(a, b))
+    return Call(f"{groups} of about {m}x{n}x{k} {order}", *ours, peers, _exact_products(draw, a, b))
 
 
 def _lists(draw):
@@ -187,7 +193,9 @@ def _lists(draw):
     b = [draw.matrices(k, n, order=order[1]) for _, n, k in sizes]
     d, text = [draw.result(m, n) for m, n, _ in sizes], "x".join(map(str, usual))
     peers = [_one_by_one(a, b, d)]
-    return Call(f"{groups} unlike, near {text} {order}", warpmill.grouped_gemm, (a, b), d, peers, _exact_products(a, b))
+    return Call(
+        f"{groups} unlike, near {text} {order}", warpmill.grouped_gemm, (a, b), d, peers, _exact_products(draw, a, b)
+    )
 
 
 def _conv(draw, which):
@@ -215,7 +223,7 @@ def _conv(draw, which):
         "wgrad": (warpmill.conv2d_wgrad, (x, w.shape, y), w),
     }[which]
     sizes = f"{batch}x{height}x{width} {inputs} to {outputs}, {taps}x{taps} stride {stride} dilation {dilation}"
-    peer, exact = lambda: in_torch(x, w, y), lambda: in_torch(*(t.double().contiguous() for t in (x, w, y)))
+    peer, exact = lambda: in_torch(x, w, y), lambda: in_torch(*(draw.factor(t).contiguous() for t in (x, w, y)))
     return Call(sizes, function, operands, torch.empty_like(like), [peer], exact, dict(geometry))
 
 

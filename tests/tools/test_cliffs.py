@@ -2,6 +2,7 @@
 
 import sys
 
+import torch
 from programs import ROOT
 
 sys.path.insert(0, str(ROOT / "bench"))
@@ -30,3 +31,16 @@ def test_the_report_names_cliffs_and_counts_failures(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert lines[1].split() == ["gemm,", "16", "bits", "2", "2.00", "0.25", "1"]
     assert lines[3] == "0.25 case 7: gemm fp16 1x2x3, odd: 8 us against 2, by p"
+
+
+def test_tf32_is_judged_by_its_rounded_operands():
+    """This dgrad adds four products, and some of its sums are smaller than what rounding takes from them."""
+    from cliffs import is_right
+    from random_calls import Draw
+
+    torch.manual_seed(0)
+    draw = Draw(6, 222, "cpu")
+    call = draw.build()
+    assert is_right(call, draw.bound)
+    call.options["tf32"] = False
+    assert not is_right(call, draw.bound)
