@@ -86,9 +86,9 @@ static void visit_splits(const wm_problem *problem, const wm_device *device, wm_
     if (device->arch != 90 || (!is_dense && (config.tile_m * config.tile_n > 64 * 64 ||
                                              wm_bytes_of(problem->b, problem->k) < 12 * LINE_BYTES)))
         return;
-    /* Unless the schedule is forced, each block has a strip. */
-    const double strips = ceil(wm_bytes_of(problem->b, problem->k) / (double)LINE_BYTES);
-    for (config.split = 2; config.split <= (problem->terms.schedule ? 8 : fmin(8, strips)); config.split *= 2)
+    if (!problem->terms.schedule && wm_bytes_of(problem->b, problem->k) <= (double)LINE_BYTES)
+        return;
+    for (config.split = 2; config.split <= 8; config.split *= 2)
         if (wm_is_worth_splitting(problem, config.split, tiles * config.split <= device->sms * (is_dense ? 2 : 3)))
             visit(context, &config);
 }

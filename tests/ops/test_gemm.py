@@ -189,9 +189,17 @@ def test_a_few_dozen_rows_of_fp64_read_large_weights_once(m, n, k):
     assert warpmill.plans(warpmill.gemm, a, b, arch="sm_90a")[0].name.startswith("portable:64x64")
 
 
-def test_no_block_of_a_split_is_left_without_a_strip():
-    a, b = torch.empty(40, 90, dtype=FP32), torch.empty(90, 40, dtype=FP32)
-    assert {plan.cluster_blocks for plan in warpmill.plans(warpmill.gemm, a, b, arch="sm_90a")} == {1, 2}
+def test_odd_tf32_with_a_long_k_is_copied():
+    a, b = torch.empty(4702, 4313, dtype=FP32).T, torch.empty(147, 4702, dtype=FP32).T
+    plan = warpmill.plans(warpmill.gemm, a, b, tf32=True, arch="sm_90a")[0]
+    assert plan.name.startswith("broad")
+    assert plan.workspace_bytes > a.nbytes
+
+
+@pytest.mark.parametrize(("k", "blocks"), [(32, {1}), (33, {1, 2, 4, 8})])
+def test_a_single_strip_is_not_split(k, blocks):
+    a, b = torch.empty(40, k, dtype=FP32), torch.empty(k, 40, dtype=FP32)
+    assert {plan.cluster_blocks for plan in warpmill.plans(warpmill.gemm, a, b, arch="sm_90a")} == blocks
 
 
 def test_int8_is_exact_and_saturates(device):

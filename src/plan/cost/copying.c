@@ -14,11 +14,11 @@ bool wm_pays_to_copy_operands(const wm_problem *p, bool a_is_odd, bool b_is_odd,
     const bool is_thin = !p->conv && (p->b.bits == 16 ? is_narrow || depth <= 64 : p->b.type == TYPE_TF32 && is_narrow);
     const double strips = wm_bytes_of(p->b, depth) / (double)LINE_BYTES;
     const double waits_us = loads > 0 && !is_thin && !p->conv ? fmin(4, 0.4 * strips + (p->b.bits == 16) * 0.5) : 0;
-    /* In a GEMM the portable kernel copies odd words as it multiplies, and the stores hide its first two strips. */
+    /* In a TF32 GEMM the portable kernel's stores hide the products of two strips, and the odd loads of eight. */
     const bool is_tf32_gemm = wgmma_fill > 0 && !p->conv;
     const double slow_depth = is_tf32_gemm ? fmax(0, depth - 64) : depth;
     const double products_us = wgmma_fill > 0 ? 1 + rows * p->n * slow_depth * 9e-9 * (2 - 1 / wgmma_fill) : 0;
-    const double loads_us = is_tf32_gemm ? 0 : loads * (is_thin ? 0.9e-6 : 1.6e-6);
+    const double loads_us = loads * (is_thin ? 0.9e-6 : 1.6e-6) * (is_tf32_gemm ? fmax(0, 1 - 8 / strips) : 1);
     return loads_us + waits_us + products_us > copying_us(1, moved_bytes);
 }
 
