@@ -96,12 +96,9 @@ static int launches_of(const wm_gemm_args *x, int64_t workspace_bytes, const cha
 
 static void check_that_copies_need_no_room(void) {
     const char *whole = "broad:128x128,stream=0", *streamed = "broad:128x128,stream=1";
-    const wm_gemm_args x = {sizeof x,
-                            WM_DENSE,
-                            matrix(1, 4095, 4095),
-                            matrix(2, 4095, 4095),
-                            matrix(3, 4095, 4095),
-                            .workspace = matrix(4, 1, 1).data};
+    const wm_tensor d = matrix(3, 4095, 4095);
+    wm_gemm_args x = {
+        sizeof x, WM_DENSE, matrix(1, 4095, 4095), matrix(2, 4095, 4095), d, d, .workspace = matrix(4, 1, 1).data};
     int64_t bytes;
     MUST(wm_gemm_workspace(&x, &(wm_options){sizeof(wm_options), .plan = streamed}, &bytes));
     CHECK(launches_of(&x, bytes, whole) == 3 && launches_of(&x, bytes, streamed) == 4, "with %lld bytes",
@@ -109,6 +106,8 @@ static void check_that_copies_need_no_room(void) {
     CHECK(launches_of(&x, 0, NULL) == 1, "with no workspace");
     CHECK(launches_of(&x, 64 << 20, whole) == 2, "with room for the operands alone");
     CHECK(launches_of(&x, 64 << 20, streamed) == 2, "with room for either the operands or the parts");
+    x.c = (wm_tensor){0};
+    CHECK(launches_of(&x, bytes, whole) == 2, "with no c, when the result needs no copy");
 }
 
 static wm_tensor image(uintptr_t place, int64_t n, int64_t c, int64_t h, int64_t w) {
