@@ -1,4 +1,4 @@
-/* Stores results whose rows may start anywhere, from a band: eight rows, of which four lanes have a run each.
+/* Stores results whose rows may start anywhere, from a band: eight rows, each of which four lanes share.
  *
  * A store costs as much as the sectors that it touches. Item by item, each would touch all of the band's. So the lanes
  * first trade pairs of values, until a store covers whole rows. */
@@ -70,8 +70,9 @@ WM_INLINE void write_lines(const wm_view *d, wm_place corner, i32 rows, float *w
             if (!(i & gap))
                 trade(&words[i], &words[i + gap], 4 * gap);
     }
-    const i32 lane = lane_index(), holder = lane / 16 * 16 + lane % 4 * 4 + lane / 4 % 4,
-              col = lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2;
+    /* The lane that now holds this one's pair, after runs of 8; and in 32 bits, the column that this one holds. */
+    [[maybe_unused]] const i32 lane = lane_index(), holder = lane / 16 * 16 + lane % 4 * 4 + lane / 4 % 4,
+                               col = lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2;
     char *to = vector_at(d, D_TYPE, corner);
     WM_UNROLL
     for (i32 i = 0; i < LINE_WORDS; i++, to += d->row_stride * wm_type_bytes(D_TYPE)) {

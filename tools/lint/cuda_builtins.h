@@ -61,4 +61,5 @@ __device__ double erf(double), exp(double), tanh(double), rint(double);
 template <typename T> __device__ T __shfl_up_sync(unsigned, T, unsigned);
 template <typename T> __device__ T __shfl_sync(unsigned, T, int, int = 32);
 template <typename T> __device__ T __shfl_xor_sync(unsigned, T, int);
+template <typename T> __device__ T __shfl_down_sync(unsigned, T, unsigned);
 __device__ unsigned __funnelshift_r(unsigned, unsigned, unsigned), __funnelshift_lc(unsigned, unsigned, unsigned);
