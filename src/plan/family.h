@@ -40,6 +40,11 @@ typedef struct {
     const char *reason; /* what bounds its time, or why the faster families declined */
 } wm_plan;
 
+/* Streamers that cut tiles at different places no longer read the same operands at the same time. */
+static inline bool wm_is_scattered(const wm_plan *plan) {
+    return plan->streamers && plan->streamers % plan->streamed_tiles;
+}
+
 /* One part of a call: a GEMM, or the work of one small kernel. */
 typedef struct {
     const wm_family *family; /* NULL for a GEMM, whose family the planner chooses */

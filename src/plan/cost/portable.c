@@ -70,16 +70,13 @@ static double adding_ns(const wm_plan *plan, bool is_plain) {
                     : 2500 + bytes / 2500;
 }
 
-/* Streamers that cut tiles at different places no longer read the same operands at the same time. */
-static bool is_scattered(const wm_plan *plan) { return plan->streamers && plan->streamers % plan->streamed_tiles; }
-
-/* Each of their tiles then goes to memory for an operand that L2 cannot hold. */
+/* Each tile of scattered streamers goes to memory for an operand that L2 cannot hold. */
 static double reread_bytes(double operand_bytes, i32 readers) {
     return operand_bytes * (readers - 1) * fmin(1, fmax(0, operand_bytes / 2e7 - 0.5));
 }
 
 static double memory_bytes(const wm_problem *p, const wm_plan *plan, double tiles) {
-    if (!is_scattered(plan))
+    if (!wm_is_scattered(plan))
         return wm_least_bytes(p);
     const wm_config *c = &plan->config;
     const double depth = plan->streamed_tiles / tiles * p->groups * p->k;
@@ -109,7 +106,7 @@ void wm_portable_estimate(const wm_problem *p, const wm_device *device, i32 resi
                    waves * (block_strips * strip.alone_ns + 2 * store_ns + (is_plain ? 600 : 1200) * block_tiles),
                    is_plain && resident == 1 ? 0 : 0.2);
     const double memory_ns = 1.1 * memory_bytes(p, plan, tiles) / device->memory_gb_per_s;
-    const double scatter = is_scattered(plan) ? 1.06 : 1;
+    const double scatter = wm_is_scattered(plan) ? 1.06 : 1;
     plan->estimated_us = (1800 + scatter * wm_overlap(sm_ns, memory_ns, 0.2) + adding_ns(plan, is_plain)) / 1e3;
     plan->reason = memory_ns > sm_ns ? "bound by memory" : "bound by the SMs";
 }

@@ -137,8 +137,8 @@ static double busiest_worker_ns(const model *m, const column *sum, double cols, 
                                     : fmax(sum->longest_ns, tiles * mean_ns / workers + m->w->uneven_groups * mean_ns);
     const wm_plan *plan = m->plan;
     if (plan->streamers)
-        return (floor(tiles / workers) + (double)plan->streamed_tiles / plan->streamers *
-                                             (plan->streamers % plan->streamed_tiles ? m->w->stream_scatter : 1)) *
+        return (floor(tiles / workers) +
+                (double)plan->streamed_tiles / plan->streamers * (wm_is_scattered(plan) ? m->w->stream_scatter : 1)) *
                mean_ns;
     const double earlier_waves = ceil(tiles / workers) - 1;
     const i32 slabs = (i32)ceil(sum->slabs / sum->tile_rows);
@@ -204,7 +204,7 @@ static double stream_ns(const model *m) {
     if (!plan->streamers)
         return 0;
     const double part_kb = (double)wm_min(m->config->tile_m, m->problem->m) * m->config->tile_n / 256;
-    const double each = plan->streamers % plan->streamed_tiles ? 1 + (double)plan->streamed_tiles / plan->streamers : 1;
+    const double each = wm_is_scattered(plan) ? 1 + (double)plan->streamed_tiles / plan->streamers : 1;
     /* Parts past these were seen to add no time, as several lanes then share a run. */
     const double parts = (double)plan->streamers / plan->streamed_tiles;
     const double most_parts = m->problem->conv ? 8 : plan->adding_shift ? 16 : parts;
@@ -259,7 +259,7 @@ static void list_traits(const model *m, const wm_device *device, const wm_plan *
         is_broad ? wm_is_fp8(p->b.type) || wm_pass_of(p) == PASS_WGRAD : wm_quantizes(p),
         wm_pass_of(p) ? log(wm_repeats(p, wm_pass_of(p) != PASS_WGRAD))
                       : wm_is_dense(p->layout) + (p->layout == LAYOUT_K_SHARES),
-        is_broad ? plan->streamers && plan->streamers % plan->streamed_tiles : p->layout == LAYOUT_MASKED,
+        is_broad ? wm_is_scattered(plan) : p->layout == LAYOUT_MASKED,
     };
     _Static_assert(WM_COUNT(sizes) + WM_COUNT(shares) == CORRECTION_INPUTS, "one trait for each input");
     wm_list_traits(sizes, WM_COUNT(sizes), shares, WM_COUNT(shares), traits);
