@@ -137,8 +137,9 @@ def test_fp32_segments_whose_k_is_split():
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [FP32, FP64], ids=str)
 @pytest.mark.parametrize("formula", [{}, {"alpha": 0.5, "beta": 2}], ids=["plain", "formula"])
-def test_results_whose_rows_are_not_vectors(dtype, formula):
-    case = Case("batch", (70,) * 2, 137, 47, dtype, a_form="plain", b_form="plain", d_form="odd_pitch", **formula)
+@pytest.mark.parametrize("form", ["misaligned", "odd_pitch"])
+def test_results_whose_rows_are_not_vectors(dtype, formula, form):
+    case = Case("batch", (70,) * 2, 137, 47, dtype, a_form="plain", b_form="plain", d_form=form, **formula)
     Problem(case, "cuda", exact=True).run(plan="portable:64x64")
 
 
