@@ -151,7 +151,7 @@ def crowded():
 
 def portable():
     """The kernel of the other cards, at the planner's choice among its plans."""
-    for shape in GemmShape("gemm", 4096, 4096, 4096), *(s for s in FAMILIES["masked"] if s.m == 20):
+    for shape in *(s for s in FAMILIES["masked"] if s.m == 20), GemmShape("gemm", 4096, 4096, 4096):
         make, rivals = KINDS[type(shape)]
         problem = make(shape)
         plan = next(plan.name for plan in problem.plans(arch="sm_90a:sm_100a") if plan.name.startswith("portable"))
@@ -243,11 +243,11 @@ EXTRAS = {
         padding,
         sizes_of_m,
         crowded,
-        portable,
         mqa,
         host,
         cold_compile,
         first_call,
+        portable,  # It ends with the profiler, which adds a microsecond to each later call of the process.
         throttled,
     )
 }
@@ -264,7 +264,7 @@ def main():
         "DeepGEMM": getattr(contenders.DEEP_GEMM, "__version__", None),
     }
     results = {"card": torch.cuda.get_device_name(), "versions": versions}
-    for name in options.only:
+    for name in sorted(options.only, key=[*FAMILIES, *EXTRAS].index):
         results[name] = list(family(name) if name in FAMILIES else EXTRAS[name]())
         print(f"{name}: {len(results[name])} cases", flush=True)
         with open(options.out, "w") as out:
