@@ -1,11 +1,15 @@
 """Replays the stored timings through the shipped cost model, so that a change to either cannot quietly spoil it."""
 
+import functools
 import re
 import sys
 
 import numpy as np
 import pytest
+import torch
 from programs import ROOT, cli
+
+import warpmill
 
 sys.path.insert(0, str(ROOT / "bench"))
 
@@ -71,3 +75,11 @@ def test_a_small_result_with_a_long_k_is_streamed(m, n, k, order):
     assert re.search(
         r"^plan +broad.*stream=[12]", cli(f"plan gemm --m {m} --n {n} --k {k} --order {order}"), re.MULTILINE
     )
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 14872, 443), (1, 14648, 503), (20316, 6, 110), (10427, 24, 118)])
+def test_odd_rows_are_read_in_shallow_strips_with_no_split(m, n, k):
+    """A deeper strip or a split took about 1.5 times as long on an H200."""
+    a, b = (torch.empty(rows, k, dtype=torch.bfloat16) for rows in (m, n))
+    best = warpmill.plans(functools.partial(warpmill.gemm, a, b.T), arch="sm_90a")[0]
+    assert re.fullmatch(r"shrink:\S*split=1,\S*depth=32", best.name)

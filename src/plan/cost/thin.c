@@ -125,11 +125,24 @@ static double odd_results_us(const wm_problem *p, const wm_device *device, const
     return lines * (0.35 * ceil(per_sm / 4) + 0.025 * per_sm * wm_min(spec->warps, wm_ceil_div(p->n, warp_cols)));
 }
 
+/* Nor have they unaligned operands. The shrink kernel loads a row's last strip item by item, however little is left of
+ * it, so deep strips lose. This is fitted to 4400 plans of 400 dense calls on an H200. */
+static double with_odd_operands(const wm_problem *p, const wm_device *device, const wm_plan *plan, double even_us) {
+    const wm_thin_spec *spec = (const wm_thin_spec *)plan->spec.values;
+    if (!spec->shrinks || p->layout != LAYOUT_BATCH || !wm_has_odd_operand(p))
+        return even_us;
+    const wm_thin_frame s = wm_thin_frame_of(*spec);
+    const i32 split = plan->config.split, row_warps = wm_ceil_div(wm_min(p->m, spec->tile_m), s.warp_rows);
+    const double per_sm = ceil((double)wm_most_tiles(p, spec->tile_m, spec->tile_n) * split / wm_usable_sms(p, device));
+    const double last_items = per_sm * row_warps * spec->depth * (s.warp_rows + s.warp_cols);
+    return 0.766 * even_us + 113e-6 * last_items + ceil(per_sm / s.resident) * (split > 1 ? 1.35 : 0.69);
+}
+
 void wm_thin_estimate(const wm_problem *problem, const wm_device *device, wm_plan *plan) {
     const bool is_short = wm_is_short_call(problem, device);
     const wm_estimate estimate = wm_thin_formula(problem, device, &WEIGHTS[is_short], plan);
-    plan->estimated_us =
+    const double even_us =
         estimate.microseconds * wm_correction(is_short ? SHORT_THIN_NETWORK : THIN_NETWORK, estimate.traits);
-    plan->estimated_us += odd_results_us(problem, device, plan);
+    plan->estimated_us = with_odd_operands(problem, device, plan, even_us) + odd_results_us(problem, device, plan);
     plan->reason = estimate.is_memory_bound ? "bound by memory" : "bound by the SMs";
 }
